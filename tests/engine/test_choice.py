@@ -168,7 +168,7 @@ def twice():
 
 @pytest.mark.parametrize(
     "make",
-    [around(partial(Doubled, 8, 8)), around(BySize), around(AcrossTheBatch), around(nn.PReLU), frozen, twice],
+    [around(partial(Doubled, 8, 8)), around(BySize), around(AcrossTheBatch), around(nn.PReLU), twice],
 )
 def test_what_only_looks_like_a_chain_is_not_taken_for_one(make):
     assert_like_loop(make_jobs(make), "with vmap")
@@ -178,10 +178,11 @@ def test_auto_leaves_vmap_out_where_it_would_not_pay():
     def normalised():
         return nn.Sequential(nn.Conv2d(1, 2, 5), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(128, 3))
 
-    assert_like_loop(make_jobs(normalised, IMAGE), "with vmap", executor="auto")
-    assert_like_loop(make_jobs(normalised, IMAGE), "loop, because no fast path", executor="auto", revision=1)
-    assert_like_loop(make_jobs(frozen, sizes=(4, 4)), "loop, because no fast path fits", executor="auto")
-    assert_like_loop(make_jobs(frozen, sizes=(4,) * 8), "with vmap", executor="auto")
+    check = partial(assert_like_loop, executor="auto", revision=2)
+    check(make_jobs(normalised, IMAGE), "with vmap")
+    check(make_jobs(normalised, IMAGE), "loop, because no fast path", revision=1)
+    check(make_jobs(frozen, sizes=(4, 4)), "loop, because no fast path fits")
+    check(make_jobs(frozen, sizes=(4,) * 8), "with vmap")
 
 
 def test_a_loss_that_needs_three_samples_still_trains():

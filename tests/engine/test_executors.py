@@ -1,9 +1,10 @@
-"""Every batched path against the loop, and the loop against plain PyTorch."""
+"""The batched paths that torch runs against the loop, and the loop against plain PyTorch."""
 
 import random
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -37,6 +38,12 @@ from tests.engine.cases import (
 from tests.kit import assert_identical
 
 FUSED, SIDE_BY_SIDE, VMAP = "fused linear layers", "side by side", "with vmap"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _as_on_a_gpu():
+    with patch("fl_unlearn.engine.executors.choice._compiling_pays", return_value=False):
+        yield
 
 
 def test_the_loop_is_plain_pytorch():
@@ -141,12 +148,11 @@ def test_a_users_own_class_gets_the_fast_path():
         ],
     ],
 )
-@pytest.mark.parametrize("revision", [2, 3])
-def test_convolutions_of_every_geometry(layers, revision):
+def test_convolutions_of_every_geometry(layers):
     def make():
         return nn.Sequential(*layers(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3))
 
-    assert_like_loop(make_jobs(make, (2, 11, 13)), SIDE_BY_SIDE, revision=revision)
+    assert_like_loop(make_jobs(make, (2, 11, 13)), SIDE_BY_SIDE)
 
 
 class Smoothed(Descent):

@@ -15,7 +15,7 @@ from fl_unlearn.engine.executors.batching.batchability import (
     require_batchable_network,
     without_side_effects,
 )
-from fl_unlearn.engine.executors.fused.tracing import NotAChain, trace_chain
+from fl_unlearn.engine.executors.batching.tracing import NoFastPath, trace
 from fl_unlearn.engine.executors.loop import local_context
 from fl_unlearn.models.normalisation import has_batch_norm
 
@@ -36,9 +36,10 @@ def suits(network: nn.Module, samples: Samples) -> bool:
         sample = samples.at(slice(1)).take()[0].to(cpu)
         try:
             require_batchable_network(network)
-            with without_side_effects(network, cpu), failing_as(NotAChain()):
-                return trace_chain(network, sample, set)[0].convolves
-        except (NotAChain, Unbatchable):
+            with without_side_effects(network, cpu), failing_as(NoFastPath()):
+                graph, _ = trace(network, sample, set)
+                return graph.is_chain and graph.convolves
+        except (NoFastPath, Unbatchable):
             return False
 
 

@@ -1,26 +1,30 @@
 """Chooses the jobs' executor by the structure of the model and the objective, never by names or timings."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import chain
+from statistics import fmean
 
 import torch
 from torch import nn
 
+from fl_unlearn.data.samples import Batch
 from fl_unlearn.engine.executors.batching.batchability import (
     Unbatchable,
     failing_as,
+    has_plain_step,
+    is_cross_entropy,
     require_batchable,
     without_side_effects,
 )
 from fl_unlearn.engine.executors.batching.groups import BatchedExecutor, partition, run_batched
-from fl_unlearn.engine.executors.batching.optimizers import batched_optimizers
+from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer, batched_optimizers
+from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath, trace
 from fl_unlearn.engine.executors.fused.executor import FusedExecutor
-from fl_unlearn.engine.executors.fused.tracing import NotAChain
 from fl_unlearn.engine.executors.loop import local_context, run_loop
 from fl_unlearn.engine.executors.vmap import VmapExecutor
 from fl_unlearn.engine.hardware.placement import Placement
-from fl_unlearn.engine.jobs import Announce, Group, Job
+from fl_unlearn.engine.jobs import Announce, Group, Job, batch_slices
 from fl_unlearn.events import ExecutorChosen
 from fl_unlearn.models.lightning import without_trainer
 from fl_unlearn.models.normalisation import has_batch_norm, has_unusual_statistics
@@ -29,10 +33,12 @@ from fl_unlearn.tensors import Weights, has_same_form
 
 VMAP_CLIENTS = 4
 """The fewest clients for which `vmap` is faster than the loop."""
-VMAP_CPU_WEIGHTS = 250_000
+SMALL_CPU_WEIGHTS = 250_000
 """The largest model for which it is faster on a CPU, where it saves only Python's overhead."""
 CONVOLVING_CPU_WEIGHTS = 1_000_000
 """The same for a model with 2-D convolutions, which run faster side by side."""
+WEIGHTS_PER_SAMPLE, CONVOLVING_WEIGHTS_PER_SAMPLE = 10_000, 50_000
+"""Compiled kernels pay on a larger model if a client trains on a sample for every so many of its weights."""
 _SLOW_UNDER_VMAP = (nn.RNNBase, nn.MultiheadAttention)
 
 
@@ -84,12 +90,47 @@ def choose_executor(
     with local_context(job.key, device), without_trainer(objective):
         trial = place.take(job.samples.source, job.samples.rows[:1])
         # A trial may fail where real batches would not. If the fault is real, the loop raises it.
-        with suppress(NotAChain), without_side_effects(objective, device), failing_as(NotAChain()):
-            return FusedExecutor.from_trial(jobs, optimizers, trial, place, settings.revision)
+        with suppress(NoFastPath), without_side_effects(objective, device), failing_as(NoFastPath()):
+            return _traced_executor(jobs, optimizers, trial, place, settings.revision)
         if settings.executor == "auto" and not _vmap_pays(objective.network, len(jobs), device, side_by_side):
             raise Unbatchable("no fast path fits this model and objective, and vmap would not pay")
         with without_side_effects(objective, device), failing_as(Unbatchable("a trial step failed")):
             return VmapExecutor.from_trial(objective, optimizers, trial, place, side_by_side)
+
+
+def _traced_executor(
+    jobs: Sequence[Job],
+    optimizers: Mapping[str, BatchedOptimizer],
+    trial: Batch,
+    place: Placement,
+    revision: int,
+) -> BatchedExecutor:
+    """An executor that runs the network's traced operations in place of its code. Raises `NoFastPath`."""
+    objective, (x, y) = jobs[0].objective, trial
+    if not has_plain_step(objective):
+        raise NoFastPath
+    graph, output = trace(objective.network, x, lambda: _batch_sizes(jobs))
+    if revision > 2 and _compiling_pays(graph, jobs, place) and is_cross_entropy(objective, output, y):
+        from fl_unlearn.engine.executors.compiled.executor import CompiledExecutor  # Numba is slow to import
+
+        with suppress(NoFastPath):
+            return CompiledExecutor.of(jobs, graph, optimizers, place)
+    return FusedExecutor.of(objective, graph, optimizers, (output, y), place)
+
+
+def _batch_sizes(jobs: Sequence[Job]) -> set[int]:
+    schedule, counts = jobs[0].schedule, {len(job.samples) for job in jobs}
+    batches = (at for count in counts for at in batch_slices(count, schedule.batch_size, schedule.even))
+    return {at.stop - at.start for at in batches}
+
+
+def _compiling_pays(graph: Graph, jobs: Sequence[Job], place: Placement) -> bool:
+    if place.device.type != "cpu" or place.bf16:
+        return False
+    size = sum(weight.numel() for weight in jobs[0].objective.network.parameters())
+    worth = CONVOLVING_WEIGHTS_PER_SAMPLE if graph.convolves else WEIGHTS_PER_SAMPLE
+    fills_threads = 2 * len(jobs) > torch.get_num_threads()
+    return size <= SMALL_CPU_WEIGHTS or (fills_threads and size <= worth * fmean(job.work for job in jobs))
 
 
 def _is_plain(start: Weights, network: nn.Module) -> bool:
@@ -108,7 +149,7 @@ def _vmap_pays(network: nn.Module, clients: int, device: torch.device, side_by_s
     if device.type == "cuda":
         return True
     return (
-        size <= VMAP_CPU_WEIGHTS
+        size <= SMALL_CPU_WEIGHTS
         if axes <= 2
         else side_by_side and axes == 4 and size <= CONVOLVING_CPU_WEIGHTS
     )

@@ -91,6 +91,7 @@ class VmapExecutor:
     place: Placement
     side_by_side: bool
     """Whether `SideBySide` applies. Under `engine.revision=1` it does not."""
+    fewest = 1
     description = "with vmap over the objective's training_step, because no faster path fits it"
 
     @classmethod

@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_modules
 
 from fl_unlearn.engine.hardware.generators import Generators
 from fl_unlearn.models.state import without_traces
-from fl_unlearn.objectives import Objective
+from fl_unlearn.objectives import Objective, cross_entropy
 from fl_unlearn.objectives.ascent import Ascent, StoppingAscent
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -31,6 +31,18 @@ def inherits(objective: Objective, method: str, *owners: type) -> bool:
 def max_gradient_norm(objective: Objective) -> float | None:
     """The bound on the gradient's norm, for an objective that has passed `require_batchable`."""
     return None if inherits(objective, "on_before_optimizer_step") else getattr(objective, "clip", None)
+
+
+def has_plain_step(objective: Objective) -> bool:
+    """Whether a step is the network's output, a loss of that, and an unclipped optimiser step."""
+    is_inherited = inherits(objective, "training_step") and inherits(objective, "forward")
+    return is_inherited and max_gradient_norm(objective) is None
+
+
+def is_cross_entropy(objective: Objective, output: Tensor, y: Tensor) -> bool:
+    """Whether the loss is the plain one, of a row of logits and a class for each sample."""
+    is_plain = inherits(objective, "loss") and objective.criterion is cross_entropy
+    return is_plain and output.dim() == 2 and y.dim() == 1 and y.dtype == torch.int64
 
 
 def require_batchable(objective: Objective) -> None:

@@ -31,6 +31,10 @@ class BatchedExecutor(Protocol):
     @property
     def place(self) -> Placement: ...
 
+    @property
+    def fewest(self) -> int:
+        """The size of the smallest group that keeps the device busy."""
+
     def footprint(self, job: Job, shared_start: bool) -> int:
         """The number of values that a client of this job's size keeps in memory."""
 
@@ -68,14 +72,14 @@ def run_batched(
     budget = _group_bytes(device) // 4  # in float32 values
     while at < len(waiting):
         footprint = executor.footprint(waiting[at], shared_start)
-        size = _group_size(len(waiting) - at, budget // footprint, device)
+        size = _group_size(len(waiting) - at, max(budget // footprint, executor.fewest), device)
         group = waiting[at : at + size]
         try:
             done = iter([executor.train(group)])
         except Unbatchable as reason:
             done = fallback(group, str(reason))
         except torch.OutOfMemoryError:
-            if size > 1:
+            if size > executor.fewest:
                 announce(_SHORT_OF_MEMORY)
                 budget = size // 2 * footprint
                 continue
@@ -93,6 +97,6 @@ def _group_bytes(device: torch.device) -> int:
 
 def _group_size(waiting: int, most: int, device: torch.device) -> int:
     """The size of equal groups of at most `most`, rounded up so that each CPU thread gets as many clients."""
-    groups = -(-waiting // max(1, most))
+    groups = -(-waiting // most)
     size, threads = -(-waiting // groups), torch.get_num_threads() if device.type == "cpu" else 1
     return min(waiting, size + -size % threads if size >= threads else size)

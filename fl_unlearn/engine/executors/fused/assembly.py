@@ -1,14 +1,14 @@
 """Turns a traced chain of operations into the stages that run it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
 
 from fl_unlearn.engine.executors.batching.stacks import StackedWeight
+from fl_unlearn.engine.executors.batching.tracing import Graph, Op
 from fl_unlearn.engine.executors.fused.linear import LowRank, StackedMatrix
 from fl_unlearn.engine.executors.fused.narrow import NarrowConvolution, suits_narrow
-from fl_unlearn.engine.executors.fused.sparse import SparseConvolution, suits_sparse
 from fl_unlearn.engine.executors.fused.stages import (
     Autograd,
     Convolution,
@@ -18,29 +18,19 @@ from fl_unlearn.engine.executors.fused.stages import (
     Reshape,
     Stage,
 )
-from fl_unlearn.engine.executors.fused.tracing import Chain, Op
 
 _POOL_DEFAULTS = {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False}
-_CONVOLUTIONS: dict[str, Callable[..., Stage]] = {
-    "conv": Convolution,
-    "narrow": NarrowConvolution,
-    "sparse": SparseConvolution,
-}
 
 
-def simplified(chain: Chain, network: nn.Module, compiles: bool) -> Chain:
+def simplified(chain: Graph, network: nn.Module) -> Graph:
     """The same function for less work: max pooling moves before a ReLU, and joins its convolution."""
     ops: list[Op] = []
     for op in chain.ops:
         relus = []
         while op.kind == "max_pool" and ops and ops[-1].kind == "relu":
             relus.append(replace(ops.pop(), shape=op.shape))
-        if ops and _can_join(ops[-1], op):
-            weight = network.get_parameter(ops[-1].weight)
-            if compiles and suits_sparse(weight):
-                op = replace(ops.pop(), kind="sparse", shape=op.shape)
-            elif suits_narrow(weight):
-                op = replace(ops.pop(), kind="narrow", shape=op.shape)
+        if ops and _can_join(ops[-1], op) and suits_narrow(network.get_parameter(ops[-1].weight)):
+            op = replace(ops.pop(), kind="pooled_conv", shape=op.shape)
         ops += [op, *relus]
     return replace(chain, ops=tuple(ops))
 
@@ -57,7 +47,7 @@ def _can_join(convolution: Op, pool: Op) -> bool:
     return halves and plain and (stride, dilation, groups) == ((1, 1), (1, 1), 1)
 
 
-def build_stages(chain: Chain, weights: Mapping[str, StackedWeight | LowRank]) -> list[Stage]:
+def build_stages(chain: Graph, weights: Mapping[str, StackedWeight | LowRank]) -> list[Stage]:
     """A stage for each operation, with a change of layout wherever rows and images meet."""
     stages: list[Stage] = []
     shape, images, after_layer = chain.shape, False, False
@@ -82,4 +72,4 @@ def _layer(op: Op, weights: Mapping[str, StackedWeight | LowRank], first: bool) 
     assert not isinstance(bias, LowRank)
     if isinstance(weight, StackedMatrix | LowRank):
         return Linear(weight, bias, first)
-    return _CONVOLUTIONS[op.kind](op, weight, bias, first)
+    return (NarrowConvolution if op.kind == "pooled_conv" else Convolution)(op, weight, bias, first)

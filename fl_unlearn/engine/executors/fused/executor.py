@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from fl_unlearn.data.samples import Batch
-from fl_unlearn.engine.executors.batching.batchability import Unbatchable, inherits, max_gradient_norm
+from fl_unlearn.engine.executors.batching.batchability import Unbatchable
 from fl_unlearn.engine.executors.batching.feed import BatchFeed
 from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer
 from fl_unlearn.engine.executors.batching.stacks import FinishedGroup, StackedWeight, stacked
+from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath, Op
 from fl_unlearn.engine.executors.fused.assembly import build_stages, simplified
 from fl_unlearn.engine.executors.fused.linear import LowRank, StackedMatrix, suits_low_rank
 from fl_unlearn.engine.executors.fused.losses import LossGradient, loss_gradient_of
-from fl_unlearn.engine.executors.fused.tracing import Chain, NotAChain, Op, trace_chain
 from fl_unlearn.engine.hardware.placement import Placement
 from fl_unlearn.engine.jobs import Group, Job
+from fl_unlearn.objectives import Objective
 from fl_unlearn.tensors import widen
 
 
@@ -26,34 +27,26 @@ from fl_unlearn.tensors import widen
 class FusedExecutor:
     """A `BatchedExecutor` with hand-written passes. Each layer takes its step in the backward pass."""
 
-    chain: Chain
+    chain: Graph
     optimizers: Mapping[str, BatchedOptimizer]
     loss_gradient: LossGradient
     place: Placement
+    fewest = 1
 
     @classmethod
-    def from_trial(
+    def of(
         cls,
-        jobs: Sequence[Job],
+        objective: Objective,
+        graph: Graph,
         optimizers: Mapping[str, BatchedOptimizer],
         trial: Batch,
         place: Placement,
-        revision: int,
     ) -> "FusedExecutor":
-        """Trace the network and the loss on one batch. Raises `NotAChain` if either does not fit."""
-        objective = jobs[0].objective
-        plain_step = inherits(objective, "training_step") and inherits(objective, "forward")
-        if not plain_step or max_gradient_norm(objective) is not None:
-            raise NotAChain
-        chain, output = trace_chain(objective.network, trial[0], lambda: _batch_sizes(jobs))
-        if not optimizers.keys() >= set(chain.weights):
-            raise NotAChain
-        compiles = revision > 2 and place.device.type == "cpu" and not place.bf16
+        """`trial` is an output and its labels. Raises `NoFastPath` if the graph or the loss does not fit."""
+        if not graph.is_chain or not optimizers.keys() >= set(graph.weights):
+            raise NoFastPath
         return cls(
-            simplified(chain, objective.network, compiles),
-            optimizers,
-            loss_gradient_of(objective, output, trial[1]),
-            place,
+            simplified(graph, objective.network), optimizers, loss_gradient_of(objective, *trial), place
         )
 
     @property
@@ -111,16 +104,9 @@ class FusedExecutor:
         return weights
 
 
-def _batch_sizes(jobs: Sequence[Job]) -> set[int]:
-    full, counts = jobs[0].schedule.batch_size, {len(job.samples) for job in jobs}
-    return {size for count in counts for size in (min(full, count), count % full) if size}
-
-
 def _activations(op: Op, weights: Mapping[str, Tensor]) -> int:
     """The number of values that the operation keeps for one sample."""
-    if op.kind == "sparse":  # its output, and its input of four pixels for each window
-        return math.prod(op.shape[1:]) * (op.shape[0] + 4 * weights[op.weight].shape[1])
-    if op.kind != "narrow":
+    if op.kind != "pooled_conv":
         return 0 if op.kind == "reshape" else math.prod(op.shape)
     filters, channels, side, _ = weights[op.weight].shape
     patch = channels * (side + 1) ** 2

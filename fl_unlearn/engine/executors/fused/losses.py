@@ -9,24 +9,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fl_unlearn.data.batches import PADDING
-from fl_unlearn.engine.executors.batching.batchability import Unbatchable, inherits
+from fl_unlearn.engine.executors.batching.batchability import Unbatchable, is_cross_entropy
 from fl_unlearn.engine.executors.batching.feed import StackedBatch
-from fl_unlearn.engine.executors.fused.tracing import NotAChain, tensors_in
-from fl_unlearn.objectives import Objective, cross_entropy
+from fl_unlearn.engine.executors.batching.tracing import NoFastPath, tensors_in
+from fl_unlearn.objectives import Objective
 
 LossGradient = Callable[[Tensor, StackedBatch], Tensor]
 """From outputs [clients, width, ...] to the loss's gradient at them, which is zero for padding."""
 
 
 def loss_gradient_of(objective: Objective, output: Tensor, y: Tensor) -> LossGradient:
-    """The loss's gradient as a function, from a trial batch. Raises `NotAChain` if the loss reads weights."""
-    is_plain = inherits(objective, "loss") and objective.criterion is cross_entropy
-    if is_plain and output.dim() == 2 and y.dim() == 1 and y.dtype == torch.int64:
+    """The loss's gradient, from a trial batch. Raises `NoFastPath` if the loss reads weights."""
+    if is_cross_entropy(objective, output, y):
         return _cross_entropy
     with torch.enable_grad(), _ForbidWeights(list(objective.network.parameters())):
         loss = objective.loss(output.detach().requires_grad_().clone(), y)
     if not isinstance(loss, Tensor) or not loss.requires_grad:
-        raise NotAChain
+        raise NoFastPath
     return partial(_client_by_client, objective)
 
 
@@ -55,7 +54,7 @@ def _client_by_client(objective: Objective, output: Tensor, step: StackedBatch) 
 
 
 class _ForbidWeights(TorchFunctionMode):
-    """Raises `NotAChain` at any call that is given one of the weights."""
+    """Raises `NoFastPath` at any call that is given one of the weights."""
 
     def __init__(self, weights: Sequence[Tensor]):
         super().__init__()
@@ -63,5 +62,5 @@ class _ForbidWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if any(id(tensor) in self.forbidden for tensor in tensors_in((args, kwargs))):
-            raise NotAChain
+            raise NoFastPath
         return func(*args, **(kwargs or {}))

@@ -1,7 +1,5 @@
 """A convolution of few channels and the 2×2 max pooling after it, as one matrix product.
 
-This serves GPUs, bfloat16 and runs before `engine.revision` 3. Otherwise `sparse.py` is faster.
-
 Library kernels are slow on few channels. The four outputs under one pooling window read one patch, a pixel
 wider than the kernel. So four shifted copies of each kernel meet each patch once, and the largest result
 is kept. The batch is the last axis in memory, which makes cutting the patches a copy of long runs.
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fl_unlearn.engine.executors.batching.stacks import StackedWeight
-from fl_unlearn.engine.executors.fused.tracing import Op
+from fl_unlearn.engine.executors.batching.tracing import Op
 
 NARROW = 8
 """The most input channels for which this beats a grouped convolution."""

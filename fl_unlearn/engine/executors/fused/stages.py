@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fl_unlearn.engine.executors.batching.stacks import StackedWeight
+from fl_unlearn.engine.executors.batching.tracing import Op
 from fl_unlearn.engine.executors.fused.linear import LowRank, StackedMatrix
-from fl_unlearn.engine.executors.fused.tracing import Op
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""The CPU's executor: each thread trains whole clients, by a program of compiled kernels."""
