@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +16,7 @@ from fl_unlearn.audit.measures.relearning import relearning, revival
 from fl_unlearn.audit.measures.results import Key, ModelResults
 from fl_unlearn.audit.measures.secret import measure_secret
 from fl_unlearn.audit.measures.sets import AuditSets, SampleKind, draw_sets
-from fl_unlearn.audit.retraining import retrain_again
+from fl_unlearn.audit.retraining import in_batches, retrain_again
 from fl_unlearn.audit.ulira.attack import deep_audit
 from fl_unlearn.audit.verdicts.choice import rule_for
 from fl_unlearn.audit.verdicts.criteria import CRITERIA
@@ -47,7 +48,8 @@ def _findings(case: AuditCase) -> Findings:
     watch, settings = Stopwatch(), case.training.settings.audit
     has_seed = case.training.rounds and not case.training.is_closed_form
     seeds = range(1, settings.retrainings if REFERENCE in case.models and has_seed else 0)
-    reseeded = {f"{REFERENCE}/{number}": retrain_again(case, number) for number in seeds}
+    retrainings = in_batches(case, partial(retrain_again, case), seeds)
+    reseeded = {f"{REFERENCE}/{number}": weights for number, weights in enumerate(retrainings, start=1)}
     retraining_seconds, watch = watch.seconds, Stopwatch()
 
     case.phase.listener(Progress(case.phase.name, 0, 3))

@@ -1,18 +1,21 @@
 """The one way to clients' data: jobs and statistics go in, are spread over ranks, and come back summed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import starmap
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fl_unlearn.data.samples import Batch, Samples
+from fl_unlearn.engine import lockstep
 from fl_unlearn.engine.divergence import divergence_error
 from fl_unlearn.engine.executors import channels_last
 from fl_unlearn.engine.executors.choice import execute
 from fl_unlearn.engine.executors.loop import local_context
+from fl_unlearn.engine.hardware.generators import seed
 from fl_unlearn.engine.hardware.placement import Placement
 from fl_unlearn.engine.hardware.ranks import Ranks
 from fl_unlearn.engine.jobs import Group, Job, LocalData, Schedule, Statistic, Summary
@@ -36,6 +39,7 @@ from fl_unlearn.tensors import (
     zeros_like_update,
 )
 
+T = TypeVar("T")
 Train = Callable[[Callable[[Group], None]], None]
 """Trains this rank's share of some jobs, and passes each finished group to its argument."""
 
@@ -154,6 +158,10 @@ class Engine:
         total, values = self._train(jobs, summed)
         return total | values if names <= total.keys() else total
 
+    def together(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Run independent trainings in step, so that one executor trains a round of them all."""
+        return lockstep.together(tasks, self._execute)
+
     def measure(self, weights: Weights, clients: Mapping[str, Samples], statistic: Statistic) -> Tensors:
         """The sum over the clients of a statistic of their data."""
         total: Tensors = {}
@@ -224,25 +232,22 @@ class Engine:
         start = {name: tensor for name, tensor in sent.items() if name not in by_value}
         constants, work = (jobs[0].start.keys() - start.keys()) | by_value, [job.work for job in jobs]
         values: dict[str, Tensors] = {}
-        alike: dict[tuple[int, Schedule], list[Job]] = {}
-        for job in self.ranks.local_share(jobs, work):
-            alike.setdefault((id(job.objective), job.schedule), []).append(job)
+        share = self.ranks.local_share(jobs, work)
 
         def train(use: Callable[[Group], None]) -> None:
-            nonlocal skipped
-            with self.place.deterministic():
-                for batch in alike.values():
-                    for group in execute(batch, constants, self.settings, self.place, self._announce):
-                        if new := group.new_values:
-                            if names := sorted(new.keys() - by_value):
-                                old = group.jobs[0].start
-                                raise ConstantsChanged(
-                                    names, [n for n in names if not has_same_form(new[n], old.get(n))]
-                                )
-                            values[group.jobs[0].client] = new
-                        skipped += group.skipped
-                        use(group)
-                        del group  # or its weights would stay in memory while the next group trains
+            def take(group: Group) -> None:
+                nonlocal skipped
+                if new := group.new_values:
+                    if names := sorted(new.keys() - by_value):
+                        old = group.jobs[0].start
+                        raise ConstantsChanged(
+                            names, [n for n in names if not has_same_form(new[n], old.get(n))]
+                        )
+                    values[group.jobs[0].client] = new
+                skipped += group.skipped
+                use(group)
+
+            lockstep.submit(lockstep.Order(share, frozenset(constants), take), self._execute)
 
         try:
             total = reduce(start, train)
@@ -255,6 +260,14 @@ class Engine:
         corrections = sum(size_in_bytes(job.correction) for job in jobs)
         self._bill(sum(work) - skipped, len(jobs) * download_and_upload + corrections)
         return total, self._merged(jobs, self.ranks.gather(values)) if by_value else {}
+
+    def _execute(self, jobs: Sequence[Job], constants: Set[str]) -> Generator[Group, None, None]:
+        alike: dict[tuple[int, Schedule], list[Job]] = {}
+        for job in jobs:
+            alike.setdefault((id(job.objective), job.schedule), []).append(job)
+        with self.place.deterministic():
+            for batch in alike.values():
+                yield from execute(batch, constants, self.settings, self.place, self._announce)
 
     def _merged(self, jobs: Sequence[Job], values: Mapping[str, Tensors]) -> Tensors:
         """For each entry, the mean of the new values of the clients that changed it."""
@@ -288,15 +301,17 @@ class Engine:
             use_layout = eligible and channels_last.suits(self.network, clients[share[0]])
             layout = channels_last.ChannelsLast() if use_layout else nullcontext()
             read, sent, size = 0, 0, channels_last.BATCH_SIZE if use_layout else None
-            for client in share:
-                data = LocalData(
-                    client, clients[client], self.place, self.task, size, even=self._evens_batches
-                )
-                with torch.no_grad(), local_context(0, self.ranks.device), layout:
-                    result = statistic(self.network, data)
-                read, sent = read + data.read, sent + download + size_in_bytes(result)
-                use(client, result)
-                del result  # Gram matrices can outweigh the model
+            with torch.no_grad(), local_context(0, self.ranks.device):
+                for client in share:
+                    data = LocalData(
+                        client, clients[client], self.place, self.task, size, even=self._evens_batches
+                    )
+                    seed(0, self.ranks.device)
+                    with layout:
+                        result = statistic(self.network, data)
+                    read, sent = read + data.read, sent + download + size_in_bytes(result)
+                    use(client, result)
+                    del result  # Gram matrices can outweigh the model
             return [read, sent]
 
         # cuDNN's recurrent layers have no backward pass in evaluation mode, and statistics may need one.

@@ -136,8 +136,8 @@ class Group(Protocol):
     def update(self, index: int, names: Iterable[str]) -> Tensors:
         """One job's update of the named weights."""
 
-    def add_to(self, total: Tensors) -> None:
-        """Add Σ job.weight · update to `total`, which has a tensor for every changing weight."""
+    def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
+        """Add Σ job.weight · update, over all jobs or `only` some, to a tensor for every changing weight."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
+from fl_unlearn.audit import retraining
 from fl_unlearn.audit.auditor import audit
 from fl_unlearn.audit.case import AuditCase
 from fl_unlearn.audit.measures.membership import attack
@@ -85,10 +86,27 @@ def test_a_shadow_with_the_real_data_and_seed_is_erased_as_the_real_federation_w
     state = replace(trained(runtime), served=served)
     case = AuditCase(state, FIRST, {}, runtime, runtime.phase("audit", state.version + 1, state.initial))
     methods = {name: name for name in ("upga", "uls", "negation")}
-    found = shadows.shadow_models(case, case.target, 0, methods)
+    found = shadows.shadow_models(case, shadows.train_shadow(case, case.target, 0, methods), methods)
     for name in methods:
         assert not torch.equal(found[name]["0.weight"], state.weights["0.weight"])
         assert_identical(found[name], unlearn(state, FIRST, name, runtime).weights)
+
+
+def test_shadows_and_retrainings_that_train_together_find_what_they_do_alone(monkeypatch):
+    runtime = memorising(audit__shadows=8, audit__retrainings=3, train__rounds=3)
+    state, widths, together = trained(runtime), [], runtime.engine.together
+    monkeypatch.setattr(
+        runtime.engine, "together", lambda tasks: widths.append(len(tasks)) or together(tasks)
+    )
+    models, found = {"retrain": unlearn(state, FIRST, "retrain", runtime).weights}, []
+    for most in (5, 1):
+        monkeypatch.setattr(retraining, "MOST_TOGETHER", most)
+        findings = audit(state, FIRST, models, runtime)
+        found.append(
+            findings["noise"] | {"auc": findings["deep"]["models"]["original"]["over_shadows"]["auc"]}
+        )
+    assert widths == [2, 5, 3] + [1] * 10
+    assert found[0] == pytest.approx(found[1], abs=1e-3)
 
 
 def test_too_few_shadows_are_refused():

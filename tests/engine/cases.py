@@ -1,5 +1,6 @@
 """Jobs for the executors' tests. They use float64, so that only a real fault can separate two results."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from fl_unlearn.engine.engine import Engine
 from fl_unlearn.engine.hardware.ranks import Ranks
 from fl_unlearn.engine.jobs import Job, Schedule
 from fl_unlearn.objectives import Descent
+from fl_unlearn.server.aggregation import apply_update
 from fl_unlearn.settings.engine import EngineSettings
 from fl_unlearn.tensors import weights_of
 from tests.kit import seeded
@@ -82,6 +84,20 @@ def run(jobs, **settings):
     notices = []
     notes = {job.client: lambda _, update: update for job in jobs}
     return make_engine(jobs, notices, **settings).mean_update_and_summaries(jobs, notes), " ".join(notices)
+
+
+def three_trainings(engine, jobs):
+    """Three trainings from one start, with the same clients' names, and with other cohorts and lengths."""
+
+    def training(rounds):
+        weights, cohort = jobs[0].start, jobs[: 7 - 2 * rounds]
+        for number in range(rounds):
+            work = [replace(job, start=weights, key=job.key + 10 * rounds + number) for job in cohort]
+            mean, updates = engine.mean_update_and_summaries(work, {"0": lambda _, update: update})
+            weights = apply_update(weights, mean)
+        return weights, updates
+
+    return [partial(training, rounds) for rounds in (1, 2, 3)]
 
 
 def assert_like_loop(jobs, words, **settings):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from benchmarks.processes import ROOT, free_port
 from fl_unlearn.data.samples import DatasetSource, Samples
 from fl_unlearn.errors import FlUnlearnError
-from tests.engine.cases import make_engine, make_jobs
+from tests.engine.cases import make_engine, make_jobs, three_trainings
 from tests.ridge.cases import in_turn
 
 _SHORT = ["data.clients=6", "train.rounds=4", "audit.enabled=false", "wandb.mode=disabled"]
@@ -27,6 +27,7 @@ def exercise(accelerator):
     start = {name: weight.to(engine.ranks.device) for name, weight in jobs[0].start.items()}
     jobs = [replace(job, start=start) for job in jobs]
     found = {"many clients": _ask(engine, jobs), "one client": _ask(engine, jobs[1:2])}
+    found["together"] = engine.together(three_trainings(engine, jobs))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         engine.mean_update(jobs)
     found["collectives"] = [event.name for event in profile.events() if event.name.startswith("c10d::")]

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -212,6 +214,44 @@ def test_a_large_model_needs_enough_samples_and_memory(monkeypatch):
     assert COMPILED in run(many)[1]
     monkeypatch.setattr(executor, "MOST_BYTES", 1 << 16)
     assert COMPILED not in run(many)[1]
+
+
+class Configured(nn.Linear):
+    def __init__(self):
+        super().__init__(40, 3)
+        self.config = SimpleNamespace(rectifies=False)
+
+    def forward(self, x):
+        return super().forward(x.relu() if self.config.rectifies else x)
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(40, 9), nn.Dropout(0.1), nn.Linear(9, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "traces"),
+    [
+        (with_dropout, lambda network: None, 1),
+        (with_dropout, lambda network: network[0].requires_grad_(False), 1),
+        (with_dropout, lambda network: setattr(network[1], "p", 0.5), 2),
+        (with_dropout, lambda network: network.__setitem__(1, nn.ReLU()), 2),
+        (Configured, lambda network: setattr(network.config, "rectifies", True), 2),
+    ],
+)
+def test_an_objective_is_traced_again_only_if_its_network_may_have_changed(make, change, traces):
+    jobs = make_jobs(make)
+    with patch.object(choice, "trace", wraps=choice.trace) as trace:
+        assert_like_loop(jobs, COMPILED)
+        change(jobs[0].objective.network)
+        assert_like_loop(jobs, COMPILED)
+    assert trace.call_count == traces
+
+
+def test_clients_with_bytes_and_with_floats_train_in_one_group():
+    jobs = make_jobs()
+    jobs[2] = replace(jobs[2], samples=Samples.from_tensors(*jobs[2].samples.take()))
+    assert_like_loop(jobs, COMPILED)
 
 
 def test_on_a_cpu_with_narrower_registers_and_without_changing_torchs_threads():

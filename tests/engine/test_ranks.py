@@ -27,7 +27,7 @@ def ranks(folder):
     return first, second
 
 
-@pytest.mark.parametrize("case", ["many clients", "one client"])
+@pytest.mark.parametrize("case", ["many clients", "one client", "together"])
 def test_two_ranks_give_one_ranks_results_and_agree_to_the_bit(alone, ranks, case):
     torch.testing.assert_close(ranks[0][case], alone[case])
     torch.testing.assert_close(ranks[0][case], ranks[1][case], rtol=0, atol=0)

@@ -1,6 +1,6 @@
 """Shadow federations: the real one with forgotten samples swapped for unseen ones, trained and erased."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from fl_unlearn.audit.case import REFERENCE, AuditCase
 from fl_unlearn.audit.measures.scoring import Vector, score
-from fl_unlearn.audit.retraining import reseeded
+from fl_unlearn.audit.retraining import in_batches, reseeded
 from fl_unlearn.data.samples import JoinedSource, Rows, Samples
 from fl_unlearn.engine.hardware.shared_store import SharedStore
 from fl_unlearn.errors import DivergenceError, InputError
 from fl_unlearn.events import Progress
 from fl_unlearn.federation.loop import run_loop
+from fl_unlearn.federation.runtime import Runtime
+from fl_unlearn.federation.state import FederationState
 from fl_unlearn.federation.stopwatch import Stopwatch
 from fl_unlearn.keys import generator
 from fl_unlearn.methods import METHODS, label_of
@@ -25,6 +27,8 @@ from fl_unlearn.tensors import Weights
 from fl_unlearn.training.modes import train
 from fl_unlearn.unlearning.catalogue import load_method
 from fl_unlearn.unlearning.unlearn import unlearn
+
+Shadow = tuple[FederationState, Runtime]
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,15 @@ def shadow_margins(case: AuditCase, pairs: Pairs, members: NDArray[np.bool_]) ->
         len(members),
     )
 
+    shadows: Iterator[Shadow] | None = None
+
+    def trained(number: int) -> Shadow:
+        return train_shadow(case, _swapped(case, pairs, members[number]), number, methods)
+
     def step(done: _Margins) -> _Margins:
-        models = shadow_models(case, _swapped(case, pairs, members[len(done)]), len(done), methods)
-        scored = score(case, models, pairs.pool)
+        nonlocal shadows
+        shadows = shadows or in_batches(case, trained, range(count), len(done))
+        scored = score(case, shadow_models(case, next(shadows), methods), pairs.pool)
         # A method that fails on one shadow drops out, since its rows would no longer match `members`.
         complete = [name for name in scored if len(done.rows.get(name, ())) == len(done)]
         return replace(
@@ -112,10 +122,10 @@ def _swapped(case: AuditCase, pairs: Pairs, members: NDArray[np.bool_]) -> dict[
     return {c: Samples(source, span, case.target[c].ids) for c, span in zip(clients, spans, strict=True)}
 
 
-def shadow_models(
+def train_shadow(
     case: AuditCase, target: Mapping[str, Samples], number: int, methods: Mapping[str, str]
-) -> dict[str, Weights]:
-    """Train one shadow with `target` in place of the real one, and erase it as the real federation was."""
+) -> Shadow:
+    """A federation with `target` in place of the real one, and with the history that the methods need."""
     real, clients = case.state, case.remaining.data
     for client, samples in target.items():
         clients[client] = _united(clients[client], samples) if client in clients else samples
@@ -126,11 +136,16 @@ def shadow_models(
         lambda s: replace(s, keeps=frozenset(keeps))
     )
     untrained = replace(real, weights=real.initial, training=runtime.training(range(0)))
-    shadow = train(untrained, training, runtime, real.rounds_left)
-    models = {case.before: shadow.weights}
+    return train(untrained, training, runtime, real.rounds_left), runtime
+
+
+def shadow_models(case: AuditCase, shadow: Shadow, methods: Mapping[str, str]) -> dict[str, Weights]:
+    """The shadow's model, untouched and erased as the real federation was."""
+    state, runtime = shadow
+    models = {case.before: state.weights}
     for name, method in methods.items():
         with suppress(DivergenceError, InputError):  # its model is then attacked with the untouched shadows
-            models[name] = unlearn(shadow, case.request, method, runtime).weights
+            models[name] = unlearn(state, case.request, method, runtime).weights
     return models
 
 

@@ -1,17 +1,19 @@
 """Chooses the jobs' executor by the structure of the model and the objective, never by names or timings."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain
 from statistics import fmean
 
 import torch
 from torch import nn
 
-from fl_unlearn.data.samples import Batch
+from fl_unlearn.data.samples import Batch, is_stored
 from fl_unlearn.engine.executors.batching.batchability import (
     Unbatchable,
     failing_as,
+    has_plain_loss,
     has_plain_step,
     is_cross_entropy,
     require_batchable,
@@ -19,6 +21,7 @@ from fl_unlearn.engine.executors.batching.batchability import (
 )
 from fl_unlearn.engine.executors.batching.groups import BatchedExecutor, partition, run_batched
 from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer, batched_optimizers
+from fl_unlearn.engine.executors.batching.recall import traced_once
 from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath, trace
 from fl_unlearn.engine.executors.fused.executor import FusedExecutor
 from fl_unlearn.engine.executors.loop import local_context, run_loop
@@ -28,6 +31,7 @@ from fl_unlearn.engine.jobs import Announce, Group, Job, batch_slices
 from fl_unlearn.events import ExecutorChosen
 from fl_unlearn.models.lightning import without_trainer
 from fl_unlearn.models.normalisation import has_batch_norm, has_unusual_statistics
+from fl_unlearn.objectives import Objective
 from fl_unlearn.settings.engine import EngineSettings
 from fl_unlearn.tensors import Weights, has_same_form
 
@@ -87,35 +91,56 @@ def choose_executor(
         raise Unbatchable("the objective unfreezes weights")
     objective.train()
     objective.on_train_start()
-    with local_context(job.key, device), without_trainer(objective):
-        trial = place.take(job.samples.source, job.samples.rows[:1])
-        # A trial may fail where real batches would not. If the fault is real, the loop raises it.
-        with suppress(NoFastPath), without_side_effects(objective, device), failing_as(NoFastPath()):
-            return _traced_executor(jobs, optimizers, trial, place, settings.revision)
+    if settings.revision > 2 and device.type == "cpu" and not place.bf16:
+        with suppress(NoFastPath):
+            return _compiled_executor(jobs, optimizers, place)
+    with _trial(job, place) as trial:
+        with suppress(NoFastPath), _harmless(objective, device):
+            graph, output = trace(objective.network, trial[0], lambda: _batch_sizes(jobs))
+            return FusedExecutor.of(objective, graph, optimizers, (output, trial[1]), place)
         if settings.executor == "auto" and not _vmap_pays(objective.network, len(jobs), device, side_by_side):
             raise Unbatchable("no fast path fits this model and objective, and vmap would not pay")
         with without_side_effects(objective, device), failing_as(Unbatchable("a trial step failed")):
             return VmapExecutor.from_trial(objective, optimizers, trial, place, side_by_side)
 
 
-def _traced_executor(
-    jobs: Sequence[Job],
-    optimizers: Mapping[str, BatchedOptimizer],
-    trial: Batch,
-    place: Placement,
-    revision: int,
-) -> BatchedExecutor:
-    """An executor that runs the network's traced operations in place of its code. Raises `NoFastPath`."""
-    objective, (x, y) = jobs[0].objective, trial
+@contextmanager
+def _trial(job: Job, place: Placement) -> Iterator[Batch]:
+    """A batch of one, and the context in which the objective may be tried on it."""
+    with local_context(job.key, place.device), without_trainer(job.objective):
+        yield place.take(job.samples.source, job.samples.rows[:1])
+
+
+@contextmanager
+def _harmless(objective: Objective, device: torch.device) -> Iterator[None]:
+    """For tracing. It may fail where real batches would not. If the fault is real, the loop raises it."""
     if not has_plain_step(objective):
         raise NoFastPath
-    graph, output = trace(objective.network, x, lambda: _batch_sizes(jobs))
-    if revision > 2 and _compiling_pays(graph, jobs, place) and is_cross_entropy(objective, output, y):
-        from fl_unlearn.engine.executors.compiled.executor import CompiledExecutor  # Numba is slow to import
+    with without_side_effects(objective, device), failing_as(NoFastPath()):
+        yield
 
-        with suppress(NoFastPath):
-            return CompiledExecutor.of(jobs, graph, optimizers, place)
-    return FusedExecutor.of(objective, graph, optimizers, (output, y), place)
+
+def _compiled_executor(
+    jobs: Sequence[Job], optimizers: Mapping[str, BatchedOptimizer], place: Placement
+) -> BatchedExecutor:
+    """Raises `NoFastPath`."""
+    job, objective, sizes = jobs[0], jobs[0].objective, partial(_batch_sizes, jobs)
+    if not (has_plain_step(objective) and has_plain_loss(objective)):
+        raise NoFastPath
+
+    def traced() -> Graph:
+        with _trial(job, place) as (x, _), _harmless(objective, place.device):
+            return trace(objective.network, x, sizes)[0]
+
+    with nullcontext() if is_stored(job.samples.source) else local_context(job.key, place.device):
+        x, y = job.samples.at(slice(1)).take()
+    graph = traced_once(objective, x, sizes, traced)
+    if not (is_cross_entropy(objective, 1 + len(graph.ops[-1].shape), y) and _compiling_pays(graph, jobs)):
+        raise NoFastPath
+    from fl_unlearn.engine.executors.compiled.executor import CompiledExecutor  # Numba is slow to import
+
+    with failing_as(NoFastPath()):
+        return CompiledExecutor.of(jobs, graph, optimizers, place)
 
 
 def _batch_sizes(jobs: Sequence[Job]) -> set[int]:
@@ -124,9 +149,7 @@ def _batch_sizes(jobs: Sequence[Job]) -> set[int]:
     return {at.stop - at.start for at in batches}
 
 
-def _compiling_pays(graph: Graph, jobs: Sequence[Job], place: Placement) -> bool:
-    if place.device.type != "cpu" or place.bf16:
-        return False
+def _compiling_pays(graph: Graph, jobs: Sequence[Job]) -> bool:
     size = sum(weight.numel() for weight in jobs[0].objective.network.parameters())
     worth = CONVOLVING_WEIGHTS_PER_SAMPLE if graph.convolves else WEIGHTS_PER_SAMPLE
     fills_threads = 2 * len(jobs) > torch.get_num_threads()

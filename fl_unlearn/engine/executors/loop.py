@@ -50,7 +50,7 @@ class SingleJob:
     def update(self, index: int, names: Iterable[str]) -> Tensors:
         return {name: self.change[name] for name in names}
 
-    def add_to(self, total: Tensors) -> None:
+    def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
         accumulate(total, self.change, self.jobs[0].weight)
 
 

@@ -39,10 +39,14 @@ def has_plain_step(objective: Objective) -> bool:
     return is_inherited and max_gradient_norm(objective) is None
 
 
-def is_cross_entropy(objective: Objective, output: Tensor, y: Tensor) -> bool:
+def has_plain_loss(objective: Objective) -> bool:
+    """Whether the loss is cross-entropy, without weights or smoothing."""
+    return inherits(objective, "loss") and objective.criterion is cross_entropy
+
+
+def is_cross_entropy(objective: Objective, dimensions: int, y: Tensor) -> bool:
     """Whether the loss is the plain one, of a row of logits and a class for each sample."""
-    is_plain = inherits(objective, "loss") and objective.criterion is cross_entropy
-    return is_plain and output.dim() == 2 and y.dim() == 1 and y.dtype == torch.int64
+    return has_plain_loss(objective) and (dimensions, y.dim(), y.dtype) == (2, 1, torch.int64)
 
 
 def require_batchable(objective: Objective) -> None:

@@ -11,6 +11,8 @@ from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer
 from fl_unlearn.engine.jobs import Job
 from fl_unlearn.tensors import Tensors, sent, widen
 
+ALL = slice(None)
+
 
 class GroupWeight(Protocol):
     """One weight of all the clients of a group."""
@@ -21,8 +23,8 @@ class GroupWeight(Protocol):
     def update_of(self, client: int) -> Tensor:
         """The update of the client at this place in the group."""
 
-    def add_to(self, total: Tensor, shares: Tensor) -> None:
-        """Add Σ share · update to `total`. `shares` is [clients]."""
+    def add_to(self, total: Tensor, shares: Tensor, clients: Tensor | slice = ALL) -> None:
+        """Add Σ share · update to `total`, with a share for each of these `clients`."""
 
 
 def stacked(jobs: Sequence[Job], name: str, device: torch.device, transposed: bool = False) -> Tensor:
@@ -49,8 +51,8 @@ class StackedBuffer:
     def update_of(self, client: int) -> Tensor:
         return self.values[client].clone(memory_format=torch.contiguous_format)
 
-    def add_to(self, total: Tensor, shares: Tensor) -> None:
-        total += (shares.to(total.dtype) @ self.values.view(len(shares), -1)).view_as(total)
+    def add_to(self, total: Tensor, shares: Tensor, clients: Tensor | slice = ALL) -> None:
+        total += (shares.to(total.dtype) @ self.values[clients].view(len(shares), -1)).view_as(total)
 
 
 class StackedWeight(StackedBuffer):
@@ -106,7 +108,15 @@ class FinishedGroup:
             for name in names
         }
 
-    def add_to(self, total: Tensors) -> None:
-        shares = sent(torch.tensor([job.weight for job in self.jobs], dtype=torch.float64), self.device)
+    def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
+        shares, clients = shares_of(self.jobs, only, self.device)
         for name, weight in self.weights.items():
-            weight.add_to(total[name], shares)
+            weight.add_to(total[name], shares, clients)
+
+
+def shares_of(
+    jobs: Sequence[Job], only: Sequence[int] | None, device: torch.device
+) -> tuple[Tensor, Tensor | slice]:
+    """The weights of all jobs or of `only` some, and what selects those jobs along a first axis."""
+    clients = ALL if only is None else sent(torch.tensor(only), device)
+    return sent(torch.tensor([job.weight for job in jobs], dtype=torch.float64), device)[clients], clients

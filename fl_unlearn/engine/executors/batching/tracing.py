@@ -5,6 +5,7 @@ What the network does decides, not its class, so a user's own module is read lik
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -96,7 +97,7 @@ class Graph:
     def matrices(self) -> list[str]:
         return [op.weight for op in self.ops if op.kind == "linear"]
 
-    @property
+    @cached_property
     def dropouts(self) -> list[Op]:
         return [op for op in self.ops if op.kind == "dropout"]
 

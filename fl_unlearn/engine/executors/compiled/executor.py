@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer
+from fl_unlearn.engine.executors.batching.stacks import shares_of
 from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath
 from fl_unlearn.engine.executors.compiled import machine
-from fl_unlearn.engine.executors.compiled.inputs import client_inputs, copied_numbers, shared_decoding
+from fl_unlearn.engine.executors.compiled.inputs import Inputs, copied_numbers
 from fl_unlearn.engine.executors.compiled.machine import Variable
 from fl_unlearn.engine.executors.compiled.plan import Plan, Recipe, plan
 from fl_unlearn.engine.hardware.placement import Placement
@@ -28,8 +29,6 @@ class CompiledExecutor:
 
     graph: Graph
     plan: Plan
-    decoding: Tensor | None
-    """See `shared_decoding`."""
     place: Placement
     rows: dict[int, Tensor] = field(default_factory=dict)
     """The latest group's starts and corrections, packed, by their ids."""
@@ -51,7 +50,6 @@ class CompiledExecutor:
         # A lone sample is normalised by the running statistics.
         if any(op.kind == "batch_norm" for op in graph.ops) and any(at.stop - at.start == 1 for at in last):
             raise NoFastPath
-        decoding = shared_decoding(jobs, graph, dtype)
         recipe = Recipe(
             graph,
             tuple((name, tuple(start[name].shape)) for name in names),
@@ -60,9 +58,8 @@ class CompiledExecutor:
             min(schedule.batch_size, max(counts)),
             schedule.proximal,
             any(job.correction for job in jobs),
-            decoding is not None,
         )
-        executor = cls(graph, plan(recipe), decoding, place)
+        executor = cls(graph, plan(recipe), place)
         numbers = executor.plan.program.sizes[Variable.SCRATCH] + max(
             executor.footprint(j, True) for j in jobs
         )
@@ -75,11 +72,11 @@ class CompiledExecutor:
         return torch.get_num_threads()
 
     def footprint(self, job: Job, shared_start: bool) -> int:
-        return 3 * self.plan.size + copied_numbers(job, self.graph, self.decoding is not None)
+        return 3 * self.plan.size + copied_numbers(job, self.graph, self.plan.program.dtype)
 
     def train(self, jobs: Sequence[Job]) -> Group:
         plan, dtype = self.plan, self.plan.program.dtype
-        inputs = client_inputs(jobs, self.graph, dtype, self.decoding is not None)
+        inputs = Inputs(jobs, self.graph, dtype)
         updates = torch.empty(len(jobs), plan.size, dtype=dtype)
         self._pack(jobs)
         variables = np.zeros((len(jobs), len(Variable)), np.int64)
@@ -87,11 +84,7 @@ class CompiledExecutor:
             Variable.WEIGHTS: updates.data_ptr() + updates[0].nbytes * np.arange(len(jobs)),
             Variable.START: [self.rows[id(job.start)].data_ptr() for job in jobs],
             Variable.CORRECTION: [self.rows[id(job.correction or None)].data_ptr() for job in jobs],
-            Variable.DECODING: 0 if self.decoding is None else self.decoding.data_ptr(),
-            Variable.INPUTS: [own.x.data_ptr() for own in inputs],
-            Variable.ROWS: [own.rows.ctypes.data for own in inputs],
-            Variable.LABELS: [own.labels.ctypes.data for own in inputs],
-            Variable.SIZES: [own.sizes.ctypes.data for own in inputs],
+            **inputs.addresses,
         }
         for variable, column in addresses.items():
             variables[:, variable] = column
@@ -131,10 +124,12 @@ class _Finished:
             for name in names
         }
 
-    def add_to(self, total: Tensors) -> None:
-        shares = torch.tensor([job.weight for job in self.jobs], dtype=self.updates.dtype)
-        for name, change in self.plan.unpacked(shares @ self.updates).items():
+    def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
+        shares, clients = shares_of(self.jobs, only, self.updates.device)
+        for name, change in self.plan.unpacked(shares.to(self.updates.dtype) @ self.updates[clients]).items():
             if name in total:
                 total[name] += change
         for name in self.counters:
-            total[name] += sum(job.weight * job.steps for job in self.jobs)
+            total[name] += sum(
+                self.jobs[at].weight * self.jobs[at].steps for at in only or range(len(self.jobs))
+            )

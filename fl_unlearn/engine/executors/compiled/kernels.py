@@ -8,23 +8,18 @@ from fl_unlearn.engine.executors.compiled.simd import filled, lanes_of, sqrt, tr
 
 
 def read(
-    inputs: Numbers, stride: int, rows: Indices, out: Numbers, batch: int, features: int, size: int
-) -> None:
-    """A batch's inputs, each at the start of `size` numbers."""
+    numbers: Numbers, stored: Bytes, stride: int, is_coded: int, decoding: Numbers, rows: Indices,
+    out: Numbers, batch: int, features: int, size: int,
+) -> None:  # fmt: skip
+    """A batch's inputs, each at the start of `size` numbers. Bytes get `TensorSource.decode`'s rounding."""
     for sample in range(batch):
         source, target = rows[sample] * stride, sample * size
-        for at in range(features):
-            out[target + at] = inputs[source + at]
-
-
-def read_bytes(
-    inputs: Bytes, decoding: Numbers, rows: Indices, out: Numbers, batch: int, features: int, size: int
-) -> None:
-    """`read`, with the rounding of `TensorSource.decode`."""
-    for sample in range(batch):
-        source, target = rows[sample] * features, sample * size
-        for at in range(features):
-            out[target + at] = inputs[source + at] * decoding[at] + decoding[features + at]
+        if is_coded:
+            for at in range(features):
+                out[target + at] = stored[source + at] * decoding[at] + decoding[features + at]
+        else:
+            for at in range(features):
+                out[target + at] = numbers[source + at]
 
 
 def zero(out: Vectors, count: int) -> None:

@@ -46,7 +46,7 @@ class Variable(IntEnum):
     CORRECTION = auto()
     INPUTS = auto()
     DECODING = auto()
-    """The scale and the shift of each input that is stored as a byte."""
+    """The scale and the shift of each input, if they are stored as bytes, and otherwise 0."""
     ROWS = auto()
     """This step's rows of the inputs. Those of the next step follow."""
     LABELS = auto()

@@ -44,7 +44,6 @@ class Recipe:
     """The most samples in a step."""
     proximal: float
     is_corrected: bool
-    reads_bytes: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,11 +132,8 @@ def _read(program: Program, recipe: Recipe) -> Iterator[Value]:
     for shape in shapes:
         features, size = math.prod(shape), program.padded(math.prod(shape))
         value = Value(program.allocate(program.batch * size), np.arange(features).reshape(shape), size, False)
-        batch = Variable.ROWS, value.address, PerSample(1), features, size
-        if recipe.reads_bytes:
-            program.call(kernels.read_bytes, source, Variable.DECODING, *batch)
-        else:
-            program.call(kernels.read, source, sum(map(math.prod, shapes)), *batch)
+        given = source, source, sum(map(math.prod, shapes)), Variable.DECODING, Variable.DECODING
+        program.call(kernels.read, *given, Variable.ROWS, value.address, PerSample(1), features, size)
         source += features
         yield value
 

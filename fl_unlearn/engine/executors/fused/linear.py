@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer, Sgd
-from fl_unlearn.engine.executors.batching.stacks import StackedWeight
+from fl_unlearn.engine.executors.batching.stacks import ALL, StackedWeight
 
 
 class StackedMatrix(StackedWeight):
@@ -42,8 +42,8 @@ class StackedMatrix(StackedWeight):
     def update_of(self, client: int) -> Tensor:
         return super().update_of(client).T.contiguous()
 
-    def add_to(self, total: Tensor, shares: Tensor) -> None:
-        super().add_to(total.T, shares)
+    def add_to(self, total: Tensor, shares: Tensor, clients: Tensor | slice = ALL) -> None:
+        super().add_to(total.T, shares, clients)
 
 
 def suits_low_rank(weight: Tensor, optimizer: BatchedOptimizer, samples: int) -> bool:
@@ -102,12 +102,12 @@ class LowRank:
         update = (self.grads[client] * self.c[0, client, :, None]).T @ self.inputs[client]
         return update if self.decay is None else update.addcmul_(self.start, self.decay[client])
 
-    def add_to(self, total: Tensor, shares: Tensor) -> None:
+    def add_to(self, total: Tensor, shares: Tensor, clients: Tensor | slice = ALL) -> None:
         shares = shares.to(total.dtype)
-        weighted = self.grads * (self.c[0] * shares[:, None])[:, :, None]
-        total.addmm_(weighted.flatten(0, 1).T, self.inputs.flatten(0, 1))
+        weighted = self.grads[clients] * (self.c[0, clients] * shares[:, None])[:, :, None]
+        total.addmm_(weighted.flatten(0, 1).T, self.inputs[clients].flatten(0, 1))
         if self.decay is not None:
-            total.addcmul_(self.start, shares @ self.decay)
+            total.addcmul_(self.start, shares @ self.decay[clients])
 
     def _with_own_sum(self, product: Tensor, rows: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """a · product + Σᵢ cᵢ (rows · keysᵢ) valuesᵢ, for each client."""

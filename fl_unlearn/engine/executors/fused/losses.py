@@ -20,7 +20,7 @@ LossGradient = Callable[[Tensor, StackedBatch], Tensor]
 
 def loss_gradient_of(objective: Objective, output: Tensor, y: Tensor) -> LossGradient:
     """The loss's gradient, from a trial batch. Raises `NoFastPath` if the loss reads weights."""
-    if is_cross_entropy(objective, output, y):
+    if is_cross_entropy(objective, output.dim(), y):
         return _cross_entropy
     with torch.enable_grad(), _ForbidWeights(list(objective.network.parameters())):
         loss = objective.loss(output.detach().requires_grad_().clone(), y)
