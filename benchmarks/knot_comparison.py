@@ -3,7 +3,7 @@
 python -m benchmarks.knot_comparison DATA [key=value ...] [--out FILE] [--seeds ...] [--figure FILE]
 
 DATA is FEMNIST in LEAF's format. Designs and seeds that `--out` already has are not run again, so
-several processes can share the work by `--designs` or `--seeds`. The tables need all the designs.
+several processes can share the work by `--seeds`.
 """
 
 import argparse
@@ -152,14 +152,11 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
-    parser.add_argument("--designs", nargs="+", choices=list(DESIGNS), default=list(DESIGNS))
     parser.add_argument("--out", type=Path, default=Path("runs/knot_comparison.jsonl"))
     parser.add_argument("--figure", type=Path)
     given = parser.parse_args()
     measure = partial(erasures, root=given.data, overrides=given.overrides)
-    rows = resumed(given.out, given.designs, given.seeds, measure)
-    if set(given.designs) != set(DESIGNS):
-        return
+    rows = resumed(given.out, list(DESIGNS), given.seeds, measure)
     for erased in (1, 2):
         show(rows, erased)
     if given.figure:
