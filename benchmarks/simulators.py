@@ -106,11 +106,11 @@ def main() -> None:
         parser.error("torch finds no GPU")
     options.peers = options.peers.resolve()
     contenders = options.contenders or CONTENDERS[: 4 if options.device == "cuda" else None]
-    rate, agree = best_rate(options.device), True
+    (rate, library), agree = best_rate(options.device), True
     hardware = (
         torch.cuda.get_device_name() if options.device == "cuda" else f"{len(os.sched_getaffinity(0))} cores"
     )
-    print(f"torch {torch.__version__}, {hardware}, {rate / 1e9:.0f} GFLOP/s in a large product\n", flush=True)
+    print(f"torch {torch.__version__}, {hardware}, {rate / 1e9:.0f} GFLOP/s with {library}\n", flush=True)
     for workload in options.workloads:
         rounds = options.rounds or (10 if workload in LONG_ROUNDS else 30)
         arguments = arguments_of(workload, options.data, f"train.rounds={rounds}")

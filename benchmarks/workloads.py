@@ -101,13 +101,19 @@ def flops_per_sample(task: Task) -> int:
     return counter.get_total_flops()
 
 
-def best_rate(device: str) -> float:
-    """The FLOP/s of the fastest of many large products."""
+def best_rate(device: str) -> tuple[float, str]:
+    """The FLOP/s of the fastest of many large products, and the library that made it."""
+    libraries = {"torch.mm": lambda matrix: torch.mm(matrix, matrix)}
+    if device == "cpu":
+        libraries["NumPy"] = lambda matrix: matrix.numpy() @ matrix.numpy()
+        if torch.backends.mkldnn.is_available():
+            libraries["oneDNN"] = lambda m: torch.ops.mkldnn._linear_pointwise(m, m, None, "none", [], "")
     rates = []
-    for side in (4096, 8192) if device == "cuda" else (768, 1536):
-        matrix, result = torch.randn(2, side, side, device=device)
-        for _ in range(20):
-            began = time.perf_counter()
-            torch.mm(matrix, matrix, out=result)[0, 0].item()
-            rates.append(2 * side**3 / (time.perf_counter() - began))
+    for library, product in libraries.items():
+        for side in (4096, 8192) if device == "cuda" else (768, 1536):
+            matrix = torch.randn(side, side, device=device)
+            for _ in range(20):
+                began = time.perf_counter()
+                product(matrix)[0, 0].item()
+                rates.append((2 * side**3 / (time.perf_counter() - began), library))
     return max(rates)

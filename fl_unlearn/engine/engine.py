@@ -19,8 +19,9 @@ from fl_unlearn.engine.hardware.generators import seed
 from fl_unlearn.engine.hardware.placement import Placement
 from fl_unlearn.engine.hardware.ranks import Ranks
 from fl_unlearn.engine.jobs import Group, Job, LocalData, Schedule, Statistic, Summary
-from fl_unlearn.engine.operations import Operation, describe
+from fl_unlearn.engine.operations import Evaluate, Operation, describe
 from fl_unlearn.engine.parts import ConstantsChanged, constant_names, without_difference
+from fl_unlearn.engine.pools import pooled
 from fl_unlearn.entries import merge
 from fl_unlearn.events import Listener, Notice, ignore
 from fl_unlearn.models.normalisation import accept_lone_samples, has_batch_norm
@@ -28,6 +29,7 @@ from fl_unlearn.models.state import load_into, require_usable, without_infinite_
 from fl_unlearn.objectives.ascent import StoppingAscent
 from fl_unlearn.settings.engine import EngineSettings
 from fl_unlearn.tasks import Task
+from fl_unlearn.tasks.losses import is_built_in
 from fl_unlearn.tensors import (
     NEW_VALUE,
     Tensors,
@@ -90,6 +92,13 @@ class Engine:
         needs_company = self._has_batch_norm or self.task.form.is_joint or self.task.form.mixes_samples
         return needs_company and self.settings.revision > 1
 
+    @property
+    def _may_pool(self) -> bool:
+        """Whether clients may share an evaluation's batches. Its totals change only by rounding."""
+        is_plain = self.task.kind == "classification" and is_built_in(self.task.criterion)
+        is_fast = self.settings.revision > 2 and self.settings.executor != "loop" and not self.is_remote
+        return is_plain and is_fast and not self._evens_batches
+
     def fitted(self, schedule: Schedule) -> Schedule:
         """The schedule without a tiny last batch, if samples affect each other as under BatchNorm."""
         return replace(schedule, even=True) if self._evens_batches else schedule
@@ -113,6 +122,8 @@ class Engine:
             total, failure = zeros_like_update(start, self.ranks.device), None
 
             def add(group: Group) -> None:
+                if any(job.client in summaries for job in group.jobs):
+                    group.update(0, ())  # see `Group`
                 group.add_to(total)
                 for index, job in enumerate(group.jobs):
                     if job.client in summaries:
@@ -165,8 +176,12 @@ class Engine:
     def measure(self, weights: Weights, clients: Mapping[str, Samples], statistic: Statistic) -> Tensors:
         """The sum over the clients of a statistic of their data."""
         total: Tensors = {}
-        self._measure(weights, clients, statistic, lambda _, result: accumulate(total, result))
-        return self.ranks.sum(total)
+        pools = pooled(clients) if isinstance(statistic, Evaluate) and self._may_pool else clients
+        self._measure(weights, pools, statistic, lambda _, result: accumulate(total, result))
+        total = self.ranks.sum(total)
+        if unbilled := len(clients) - len(pools):
+            self.cost.bytes_sent += unbilled * (size_in_bytes(self.changing(weights)) + size_in_bytes(total))
+        return total
 
     def measure_each(
         self, weights: Weights, clients: Mapping[str, Samples], statistic: Statistic
@@ -291,7 +306,9 @@ class Engine:
         use: Callable[[str, Tensors], None],
     ) -> None:
         """Pass the statistic of each of this rank's clients to `use`, and bill all clients."""
-        arguments = describe(statistic).tensors if isinstance(statistic, Operation) else {}
+        arguments = (
+            describe(statistic).tensors if isinstance(statistic, Operation) and vars(statistic) else {}
+        )
         download = size_in_bytes(self.changing(weights)) + size_in_bytes(arguments)
 
         def measure_local_share() -> list[int]:

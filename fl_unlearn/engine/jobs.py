@@ -120,6 +120,7 @@ class Group(Protocol):
     """Jobs that an executor has finished together. Valid until the executor is asked for the next group.
 
     An update is the client's final weights less its `start`, as `tensors.difference` gives it.
+    A group that is asked for their sum before any of them may keep none, and would have to train again.
     """
 
     @property

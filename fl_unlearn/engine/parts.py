@@ -36,7 +36,8 @@ def constant_names(network: nn.Module) -> set[str]:
         *network.named_parameters(remove_duplicate=False),
         *network.named_buffers(remove_duplicate=False),
     )
-    return {name for name, tensor in entries if not tensor.requires_grad} - running_statistics(network)
+    names = {name for name, tensor in entries if not tensor.requires_grad}
+    return names and names - running_statistics(network)
 
 
 def without_difference(starts: Iterable[Weights], suspects: Collection[str]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib import import_module
@@ -55,15 +55,22 @@ def unwrapped(network: nn.Module) -> Any:
 
 def overrides(network: nn.Module, hook: str) -> bool:
     """Whether the network is a LightningModule with its own version of a hook."""
+    return first_overridden(network, [hook]) is not None
+
+
+def first_overridden(network: nn.Module, hooks: Iterable[str]) -> str | None:
+    """The first of these hooks of which the network is a LightningModule with its own version."""
     if not is_lightning(module := unwrapped(network)):
-        return False
-    own = getattr(module, hook, None)
-    return getattr(own, "__func__", own) is not getattr(_base_of(type(module)), hook, None)
+        return None
+    base, found = _base_of(type(module)), ((hook, getattr(module, hook, None)) for hook in hooks)
+    return next(
+        (hook for hook, own in found if getattr(own, "__func__", own) is not getattr(base, hook, None)), None
+    )
 
 
 def has_training_code(network: nn.Module) -> bool:
     """Whether the network is a LightningModule that has any say in how it is trained."""
-    return any(overrides(network, hook) for hook in TRAINING_HOOKS)
+    return first_overridden(network, TRAINING_HOOKS) is not None
 
 
 def trainer_feature(module: Any) -> str | None:
@@ -72,7 +79,7 @@ def trainer_feature(module: Any) -> str | None:
         return "manual optimisation"
     if overrides(module, "training_step") and len(inspect.signature(module.training_step).parameters) == 1:
         return "a training_step of one argument"
-    return next((hook for hook in TRAINER_HOOKS if overrides(module, hook)), None)
+    return first_overridden(module, TRAINER_HOOKS)
 
 
 def build_layers(network: nn.Module) -> None:

@@ -40,7 +40,8 @@ class Classification(Task):
         scores = {"label": labels, "prediction": logits.argmax(-1), "loss": loss, "log_loss": loss}
         if self.kind == "classification" and logits.shape[1] <= MOST_CLASSES["auroc"]:
             scores["logits"] = logits
-        return {name: values[labels >= 0] for name, values in scores.items()}
+        counted = (labels >= 0).nonzero()[:, 0]
+        return {name: values.index_select(0, counted) for name, values in scores.items()}
 
     def metrics(self, scores: Tensors) -> dict[str, float]:
         if not len(scores["label"]):

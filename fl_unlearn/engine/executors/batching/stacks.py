@@ -109,14 +109,9 @@ class FinishedGroup:
         }
 
     def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
-        shares, clients = shares_of(self.jobs, only, self.device)
+        clients = ALL if only is None else sent(torch.tensor(only), self.device)
+        shares = sent(torch.tensor([job.weight for job in self.jobs], dtype=torch.float64), self.device)[
+            clients
+        ]
         for name, weight in self.weights.items():
             weight.add_to(total[name], shares, clients)
-
-
-def shares_of(
-    jobs: Sequence[Job], only: Sequence[int] | None, device: torch.device
-) -> tuple[Tensor, Tensor | slice]:
-    """The weights of all jobs or of `only` some, and what selects those jobs along a first axis."""
-    clients = ALL if only is None else sent(torch.tensor(only), device)
-    return sent(torch.tensor([job.weight for job in jobs], dtype=torch.float64), device)[clients], clients

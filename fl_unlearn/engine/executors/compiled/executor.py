@@ -2,25 +2,26 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fl_unlearn.engine.executors.batching.optimizers import BatchedOptimizer
-from fl_unlearn.engine.executors.batching.stacks import shares_of
 from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath
 from fl_unlearn.engine.executors.compiled import machine
 from fl_unlearn.engine.executors.compiled.inputs import Inputs, copied_numbers
-from fl_unlearn.engine.executors.compiled.machine import Variable
+from fl_unlearn.engine.executors.compiled.machine import Table, Variable
 from fl_unlearn.engine.executors.compiled.plan import Plan, Recipe, plan
 from fl_unlearn.engine.hardware.placement import Placement
+from fl_unlearn.engine.hardware.ranks import balance
 from fl_unlearn.engine.jobs import Group, Job, batch_slices
 from fl_unlearn.tensors import Tensors, widen
 
 MOST_BYTES = 1 << 30
 """What the clients that train at one time may take, for their inputs, weights and activations."""
+LANES_PER_THREAD = 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class CompiledExecutor:
         )
         executor = cls(graph, plan(recipe), place)
         numbers = executor.plan.program.sizes[Variable.SCRATCH] + max(
-            executor.footprint(j, True) for j in jobs
+            2 * executor.plan.size + executor.footprint(j, True) for j in jobs
         )
         if numbers * dtype.itemsize * min(executor.fewest, len(jobs)) > MOST_BYTES:
             raise NoFastPath
@@ -72,25 +73,16 @@ class CompiledExecutor:
         return torch.get_num_threads()
 
     def footprint(self, job: Job, shared_start: bool) -> int:
-        return 3 * self.plan.size + copied_numbers(job, self.graph, self.plan.program.dtype)
+        return (2 if job.correction else 1) * self.plan.size + copied_numbers(
+            job, self.graph, self.plan.program.dtype
+        )
 
     def train(self, jobs: Sequence[Job]) -> Group:
-        plan, dtype = self.plan, self.plan.program.dtype
-        inputs = Inputs(jobs, self.graph, dtype)
-        updates = torch.empty(len(jobs), plan.size, dtype=dtype)
+        inputs = Inputs(jobs, self.graph, self.plan.program.dtype)
         self._pack(jobs)
-        variables = np.zeros((len(jobs), len(Variable)), np.int64)
-        addresses: dict[Variable, ArrayLike] = {
-            Variable.WEIGHTS: updates.data_ptr() + updates[0].nbytes * np.arange(len(jobs)),
-            Variable.START: [self.rows[id(job.start)].data_ptr() for job in jobs],
-            Variable.CORRECTION: [self.rows[id(job.correction or None)].data_ptr() for job in jobs],
-            **inputs.addresses,
-        }
-        for variable, column in addresses.items():
-            variables[:, variable] = column
-        scratch = torch.zeros(min(self.fewest, len(jobs)), plan.program.sizes[Variable.SCRATCH], dtype=dtype)
-        machine.train(plan.code, plan.step, variables, scratch)
-        return _Finished(jobs, plan, updates, self.graph.counters)
+        starts = [self.rows[id(job.start)] for job in jobs]
+        corrections = [self.rows[id(job.correction or None)] for job in jobs]
+        return _LazyGroup(jobs, self.plan, inputs, starts, corrections, self.graph.counters)
 
     def _pack(self, jobs: Sequence[Job]) -> None:
         wanted = {id(own): own or {} for job in jobs for own in (job.start, job.correction or None)}
@@ -99,15 +91,21 @@ class CompiledExecutor:
         self.rows.update({at: self.plan.packed(own) for at, own in wanted.items() if at not in self.rows})
 
 
-@dataclass(frozen=True)
-class _Finished:
-    """The `Group` of a `CompiledExecutor`."""
+@dataclass
+class _LazyGroup:
+    """A `Group` that trains when it is first asked, and keeps each client's update only if that asks for one.
+
+    The clients are dealt to lanes, each with a sum. If no update is kept, a lane's clients also take turns
+    in one row of weights, which stays in the cache.
+    """
 
     jobs: Sequence[Job]
     plan: Plan
-    updates: Tensor
-    """[jobs, the plan's size]."""
+    inputs: Inputs
+    starts: Sequence[Tensor]
+    corrections: Sequence[Tensor]
     counters: Sequence[str]
+    total: Tensor | None = None
     skipped = 0
 
     @property
@@ -115,7 +113,7 @@ class _Finished:
         return {}
 
     def update(self, index: int, names: Iterable[str]) -> Tensors:
-        job, found = self.jobs[index], self.plan.unpacked(self.updates[index])
+        job, found = self.jobs[index], self.plan.unpacked(self._updates[index])
         counted = dict.fromkeys(self.counters, job.steps)
         return {
             name: found[name]
@@ -125,11 +123,45 @@ class _Finished:
         }
 
     def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
-        shares, clients = shares_of(self.jobs, only, self.updates.device)
-        for name, change in self.plan.unpacked(shares.to(self.updates.dtype) @ self.updates[clients]).items():
+        jobs = self.jobs if only is None else [self.jobs[index] for index in only]
+        if only is not None:
+            row = self._shares[list(only)] @ self._updates[list(only)]
+        else:
+            row = self._train(None) if self.total is None else self.total
+        for name, change in self.plan.unpacked(row).items():
             if name in total:
                 total[name] += change
         for name in self.counters:
-            total[name] += sum(
-                self.jobs[at].weight * self.jobs[at].steps for at in only or range(len(self.jobs))
-            )
+            total[name] += sum(job.weight * job.steps for job in jobs)
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        return torch.tensor([job.weight for job in self.jobs], dtype=self.plan.program.dtype)
+
+    @cached_property
+    def _updates(self) -> Tensor:
+        self.total = self._train(updates := self._shares.new_empty(len(self.jobs), self.plan.size))
+        return updates
+
+    def _train(self, updates: Tensor | None) -> Tensor:
+        """The weighted sum of the updates, as a row."""
+        plan, count, threads = self.plan, len(self.jobs), torch.get_num_threads()
+        lanes = balance([job.work for job in self.jobs], min(count, LANES_PER_THREAD * threads))
+        totals = self._shares.new_zeros(len(lanes), plan.size)
+        weights = torch.empty_like(totals) if updates is None else updates
+        variables = np.zeros((count, len(Variable)), np.int64)
+        for variable, column in self.inputs.addresses.items():
+            variables[:, variable] = column
+        variables[:, Variable.START] = [row.data_ptr() for row in self.starts]
+        variables[:, Variable.CORRECTION] = [row.data_ptr() for row in self.corrections]
+        variables[:, Variable.SHARE] = _addresses(self._shares)
+        for number, lane in enumerate(lanes):
+            variables[lane, Variable.TOTAL] = totals[number].data_ptr()
+            variables[lane, Variable.WEIGHTS] = _addresses(weights)[number if updates is None else lane]
+        scratch = totals.new_zeros(min(threads, count), plan.program.sizes[Variable.SCRATCH])
+        machine.train(plan.code, plan.step, [variables[lane] for lane in lanes], scratch)
+        return totals.sum(0)
+
+
+def _addresses(rows: Tensor) -> Table:
+    return rows.data_ptr() + rows[0].nbytes * np.arange(len(rows))

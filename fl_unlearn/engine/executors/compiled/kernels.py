@@ -76,9 +76,11 @@ def add(x: Vectors, y: Vectors, out: Vectors, count: int) -> None:
         out[at] = x[at] + y[at]
 
 
-def subtract(x: Vectors, y: Vectors, out: Vectors, count: int) -> None:
+def finish(weights: Vectors, start: Vectors, share: Numbers, total: Vectors, count: int) -> None:
+    """The weights become the update, and a share of that joins the total."""
     for at in range(count):
-        out[at] = x[at] - y[at]
+        weights[at] -= start[at]
+        total[at] += share[0] * weights[at]
 
 
 def multiply(x: Vectors, y: Vectors, out: Vectors, count: int) -> None:

@@ -4,7 +4,7 @@ A kernel is a function that returns nothing. It takes integers and pointers, as 
 checks no bounds. Each is compiled when a program first needs it, and kept on disk for later processes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import cache
 from typing import Any, NewType
@@ -43,6 +43,9 @@ class Variable(IntEnum):
     WEIGHTS = auto()
     """The client's weights, which end as its update."""
     START = auto()
+    TOTAL = auto()
+    """The sum to which the client adds its update, times its share."""
+    SHARE = auto()
     CORRECTION = auto()
     INPUTS = auto()
     DECODING = auto()
@@ -116,42 +119,52 @@ def _take_next(_: Any, counter: types.Array) -> Any:
 
 
 @njit
-def _train_clients(code: Table, first: int, last: int, clients: Table, scratch: int, taken: Table) -> None:
-    client = _take_next(taken)
-    while client < len(clients):
-        own = clients[client]
-        own[Variable.SCRATCH] = scratch
-        for at in range(first):
+def _train_client(code: Table, first: int, last: int, own: Table) -> None:
+    for at in range(first):
+        _call(code, at, own)
+    while _read(own[Variable.SIZES]):
+        batch = own[Variable.BATCH] = _read(own[Variable.SIZES])
+        own[Variable.STEP] += 1
+        for at in range(first, last):
             _call(code, at, own)
-        while _read(own[Variable.SIZES]):
-            batch = own[Variable.BATCH] = _read(own[Variable.SIZES])
-            own[Variable.STEP] += 1
-            for at in range(first, last):
-                _call(code, at, own)
-            own[Variable.ROWS] += 8 * batch
-            own[Variable.LABELS] += 8 * batch
-            own[Variable.SIZES] += 8
-        for at in range(last, len(code)):
-            _call(code, at, own)
-        client = _take_next(taken)
+        own[Variable.ROWS] += 8 * batch
+        own[Variable.LABELS] += 8 * batch
+        own[Variable.SIZES] += 8
+    for at in range(last, len(code)):
+        _call(code, at, own)
 
 
-def _train(code: Table, first: int, last: int, clients: Table, scratch: Table, taken: Table) -> None:
+@njit
+def _train_lanes(
+    code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: int, taken: Table
+) -> None:
+    lane = _take_next(taken)
+    while lane < len(bounds) - 1:
+        for own in clients[bounds[lane] : bounds[lane + 1]]:
+            own[Variable.SCRATCH] = scratch
+            _train_client(code, first, last, own)
+        lane = _take_next(taken)
+
+
+def _train(
+    code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: Table, taken: Table
+) -> None:
     for thread in prange(len(scratch)):
-        _train_clients(code, first, last, clients, scratch[thread], taken)
+        _train_lanes(code, first, last, clients, bounds, scratch[thread], taken)
 
 
 _compiled_train = _kept(njit, _train, parallel=True, nogil=True)
 
 
-def train(code: Table, step: slice, clients: Table, scratch: torch.Tensor) -> None:
-    """Run `code` for each of `clients` [clients, variables], repeating its `step` for each batch.
+def train(code: Table, step: slice, lanes: Sequence[Table], scratch: torch.Tensor) -> None:
+    """Run `code` for each client of each lane [clients, variables], repeating its `step` for each batch.
 
-    Each row of `scratch` gets a thread. Whichever is free takes the next client, which changes no bits.
+    Each row of `scratch` gets a thread. Whichever is free takes the next lane, which changes no bits.
     """
     threads = torch.get_num_threads()
     numba.set_num_threads(min(len(scratch), numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets when it starts
         torch.set_num_threads(threads)
     addresses = np.array([own.data_ptr() for own in scratch])
-    _compiled_train(code, step.start, step.stop, clients, addresses, np.zeros(1, np.int64))
+    clients, bounds = np.concatenate(lanes), np.cumsum([0, *map(len, lanes)])
+    _compiled_train(code, step.start, step.stop, clients, bounds, addresses, np.zeros(1, np.int64))

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -63,12 +63,19 @@ class Plan:
 
     def packed(self, tensors: Tensors) -> Tensor:
         """The tensors as a row. Those that are missing are zero."""
-        row = torch.zeros(self.size, dtype=self.program.dtype)
+        zero = torch.zeros(1, dtype=self.program.dtype)
         parts = (
-            tensors[name].detach().flatten().to(row) if name in tensors else row[: math.prod(shape)]
+            tensors[name].detach().flatten().to(zero) if name in tensors else zero.expand(math.prod(shape))
             for name, shape in self.shapes.items()
         )
-        return row.scatter_(0, self.offsets, torch.cat(list(parts)))
+        return torch.cat([*parts, zero]).index_select(0, self._sources)
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        """The inverse of `offsets`. The row's gaps point past the last number."""
+        return torch.full([self.size], len(self.offsets)).scatter_(
+            0, self.offsets, torch.arange(len(self.offsets))
+        )
 
     def unpacked(self, row: Tensor) -> Tensors:
         parts = row.index_select(0, self.offsets).split([math.prod(shape) for shape in self.shapes.values()])
@@ -103,7 +110,7 @@ def plan(recipe: Recipe) -> Plan:
     own, start = Address(Variable.WEIGHTS), Address(Variable.START)
     vectors = program.sizes[Variable.WEIGHTS] // program.lanes
     program.call(kernels.copy, start, own, vectors, part="begin")
-    program.call(kernels.subtract, own, start, own, vectors, part="end")
+    program.call(kernels.finish, own, start, Variable.SHARE, Variable.TOTAL, vectors, part="end")
     offsets = torch.from_numpy(np.concatenate(list(weights.offsets.values())))
     return Plan(program, *program.code(), {name: shapes[name] for name in weights.offsets}, offsets)
 
