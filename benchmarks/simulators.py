@@ -24,7 +24,7 @@ PEERS = {"pfl": "pfl==0.6.0", "fluke": "fluke-fl==0.8.1"}
 CONTENDERS = ["fl-unlearn", "usual", "pfl", "fluke", "pfl-ranks", "fl-unlearn-ranks"]
 """Those with `-ranks` run a process for each core, instead of one process with a thread for each."""
 ACCURACY_GAP = 0.01
-LONG_ROUNDS = ("silo", "lenet", "resnet")
+LONG_ROUNDS = ("silo", "lenet")
 
 
 def peer_python(peer: str, folder: Path) -> Path:
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
-    parser.add_argument("--rounds", type=int, help="unset: 10, or 30 for the workloads with short rounds")
+    parser.add_argument("--rounds", type=int, help="unset: 10 on silo and lenet, and 30 on the others")
     parser.add_argument("--repeats", type=int, default=1, help="turns for each contender, interleaved")
     parser.add_argument("--peers", type=Path, default=cache_folder() / "peers", help="for their environments")
     options = parser.parse_args()

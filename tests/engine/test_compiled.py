@@ -22,7 +22,17 @@ from fl_unlearn.engine.executors.batching import groups
 from fl_unlearn.engine.executors.compiled import executor
 from fl_unlearn.engine.jobs import Schedule
 from fl_unlearn.errors import DivergenceError
-from tests.engine.cases import FLAT, IMAGE, OPTIMIZERS, assert_like_loop, convolutional, make_jobs, mlp, run
+from tests.engine.cases import (
+    FLAT,
+    IMAGE,
+    OPTIMIZERS,
+    assert_like_loop,
+    convolutional,
+    make_engine,
+    make_jobs,
+    mlp,
+    run,
+)
 from tests.engine.test_executors import Noisy, TwoRates
 from tests.kit import assert_identical
 
@@ -246,6 +256,18 @@ def test_an_objective_is_traced_again_only_if_its_network_may_have_changed(make,
         change(jobs[0].objective.network)
         assert_like_loop(jobs, COMPILED)
     assert trace.call_count == traces
+
+
+def test_an_update_holds_only_its_own_numbers_since_ranks_send_whole_storages():
+    (_, updates), _ = run(make_jobs())
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in updates["0"].values())
+
+
+def test_clients_train_once_and_give_one_sum_whether_or_not_their_updates_are_kept():
+    jobs = make_jobs()
+    with patch.object(executor.machine, "train", wraps=executor.machine.train) as train:
+        assert_identical(make_engine(jobs).mean_update(jobs), run(jobs)[0][0])
+    assert train.call_count == 2
 
 
 def test_clients_with_bytes_and_with_floats_train_in_one_group():

@@ -113,7 +113,8 @@ class _LazyGroup:
         return {}
 
     def update(self, index: int, names: Iterable[str]) -> Tensors:
-        job, found = self.jobs[index], self.plan.unpacked(self._updates[index])
+        job, names = self.jobs[index], list(names)
+        found = self.plan.unpacked(self._updates[index], names)
         counted = dict.fromkeys(self.counters, job.steps)
         return {
             name: found[name]
@@ -128,9 +129,8 @@ class _LazyGroup:
             row = self._shares[list(only)] @ self._updates[list(only)]
         else:
             row = self._train(None) if self.total is None else self.total
-        for name, change in self.plan.unpacked(row).items():
-            if name in total:
-                total[name] += change
+        for name, change in self.plan.unpacked(row, total).items():
+            total[name] += change
         for name in self.counters:
             total[name] += sum(job.weight * job.steps for job in jobs)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -53,9 +53,8 @@ class Plan:
     program: Program
     code: Table
     step: slice
-    shapes: dict[str, tuple[int, ...]]
-    offsets: Tensor
-    """Where in the row each number is, for the tensors of `shapes` end to end."""
+    offsets: Tensors
+    """For each tensor, and in its shape, where in the row its numbers are."""
 
     @property
     def size(self) -> int:
@@ -65,23 +64,21 @@ class Plan:
         """The tensors as a row. Those that are missing are zero."""
         zero = torch.zeros(1, dtype=self.program.dtype)
         parts = (
-            tensors[name].detach().flatten().to(zero) if name in tensors else zero.expand(math.prod(shape))
-            for name, shape in self.shapes.items()
+            tensors[name].detach().flatten().to(zero) if name in tensors else zero.expand(offsets.numel())
+            for name, offsets in self.offsets.items()
         )
         return torch.cat([*parts, zero]).index_select(0, self._sources)
 
+    def unpacked(self, row: Tensor, names: Iterable[str]) -> Tensors:
+        """Those of the named tensors that a row holds."""
+        found = ((name, self.offsets[name]) for name in names if name in self.offsets)
+        return {name: row.index_select(0, at.view(-1)).view(at.shape) for name, at in found}
+
     @cached_property
     def _sources(self) -> Tensor:
-        """The inverse of `offsets`. The row's gaps point past the last number."""
-        return torch.full([self.size], len(self.offsets)).scatter_(
-            0, self.offsets, torch.arange(len(self.offsets))
-        )
-
-    def unpacked(self, row: Tensor) -> Tensors:
-        parts = row.index_select(0, self.offsets).split([math.prod(shape) for shape in self.shapes.values()])
-        return {
-            name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }
+        """The inverse of `offsets`, for the tensors end to end. The row's gaps point past the last number."""
+        offsets = torch.cat([own.flatten() for own in self.offsets.values()])
+        return torch.full([self.size], len(offsets)).scatter_(0, offsets, torch.arange(len(offsets)))
 
 
 @lru_cache(maxsize=8)
@@ -111,8 +108,8 @@ def plan(recipe: Recipe) -> Plan:
     vectors = program.sizes[Variable.WEIGHTS] // program.lanes
     program.call(kernels.copy, start, own, vectors, part="begin")
     program.call(kernels.finish, own, start, Variable.SHARE, Variable.TOTAL, vectors, part="end")
-    offsets = torch.from_numpy(np.concatenate(list(weights.offsets.values())))
-    return Plan(program, *program.code(), {name: shapes[name] for name in weights.offsets}, offsets)
+    offsets = {name: torch.tensor(own).view(shapes[name]) for name, own in weights.offsets.items()}
+    return Plan(program, *program.code(), offsets)
 
 
 def _with_pools_joined(graph: Graph) -> list[Op]:
