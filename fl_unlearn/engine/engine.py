@@ -1,7 +1,7 @@
 """The one way to clients' data: jobs and statistics go in, are spread over ranks, and come back summed."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import TypeVar
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fl_unlearn.data.samples import Batch, Samples
 from fl_unlearn.engine import lockstep
 from fl_unlearn.engine.divergence import divergence_error
-from fl_unlearn.engine.executors import channels_last
 from fl_unlearn.engine.executors.choice import execute
+from fl_unlearn.engine.executors.layouts import fastest_layout
 from fl_unlearn.engine.executors.loop import local_context
 from fl_unlearn.engine.hardware.generators import seed
 from fl_unlearn.engine.hardware.placement import Placement
@@ -314,10 +314,9 @@ class Engine:
         def measure_local_share() -> list[int]:
             load_into(self.network, weights).eval()
             share = self.ranks.local_share(list(clients), [len(samples) for samples in clients.values()])
-            eligible = bool(share) and self.settings.executor != "loop"
-            use_layout = eligible and channels_last.suits(self.network, clients[share[0]])
-            layout = channels_last.ChannelsLast() if use_layout else nullcontext()
-            read, sent, size = 0, 0, channels_last.BATCH_SIZE if use_layout else None
+            first = clients[share[0]] if share else None
+            layout, size = fastest_layout(self.network, statistic, first, self.settings)
+            read, sent = 0, 0
             with torch.no_grad(), local_context(0, self.ranks.device):
                 for client in share:
                     data = LocalData(

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,9 @@ _NAMED: dict[str, type] = {name: found for name, found in vars(objectives).items
 class Operation(ABC):
     """A named statistic. Subclass it as a frozen dataclass whose fields are JSON values or tensors."""
 
+    first_order: ClassVar[bool] = False
+    """It runs only plain forward and backward passes of the network, so faster kernels may stand in."""
+
     def __init_subclass__(cls) -> None:
         _NAMED[cls.__name__] = cls
 
@@ -40,6 +43,8 @@ class Operation(ABC):
 @dataclass(frozen=True)
 class Evaluate(Operation):
     """The task's totals on a client's data, such as its loss and its correct predictions."""
+
+    first_order = True
 
     def __call__(self, network: nn.Module, data: LocalData) -> Tensors:
         totals: Tensors = {}

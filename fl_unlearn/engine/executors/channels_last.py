@@ -15,7 +15,7 @@ from fl_unlearn.engine.executors.batching.batchability import (
     require_batchable_network,
     without_side_effects,
 )
-from fl_unlearn.engine.executors.batching.tracing import NoFastPath, trace
+from fl_unlearn.engine.executors.batching.tracing import Graph, NoFastPath, trace
 from fl_unlearn.engine.executors.loop import local_context
 from fl_unlearn.models.normalisation import has_batch_norm
 
@@ -25,22 +25,27 @@ BATCH_SIZE = 64
 
 def suits(network: nn.Module, samples: Samples) -> bool:
     """Whether the network convolves on a CPU, and does nothing that could depend on a tensor's layout."""
-    if (
-        samples.collated_by
-        or has_batch_norm(network)
-        or not any(weight.dim() == 4 and weight.is_cpu for weight in network.parameters())
+    if has_batch_norm(network) or not any(
+        weight.dim() == 4 and weight.is_cpu for weight in network.parameters()
     ):
         return False
+    graph = graph_of(network, samples)
+    return graph is not None and graph.is_chain and graph.convolves
+
+
+def graph_of(network: nn.Module, samples: Samples) -> Graph | None:
+    """The graph of a network on a CPU, if it does only known operations."""
+    if samples.collated_by:
+        return None
     cpu = torch.device("cpu")
     with local_context(0, cpu):  # reading a sample, and the trial, may draw random numbers
         sample = samples.at(slice(1)).take()[0].to(cpu)
         try:
             require_batchable_network(network)
             with without_side_effects(network, cpu), failing_as(NoFastPath()):
-                graph, _ = trace(network, sample, set)
-                return graph.is_chain and graph.convolves
+                return trace(network, sample, set)[0]
         except (NoFastPath, Unbatchable):
-            return False
+            return None
 
 
 class ChannelsLast(TorchFunctionMode):

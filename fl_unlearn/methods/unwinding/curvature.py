@@ -32,6 +32,7 @@ class CurvatureProduct(Operation):
     direction: Tensors
     batch_size: int
     """The size of training's batches."""
+    first_order = True
 
     @torch.enable_grad()
     def __call__(self, network: nn.Module, data: LocalData) -> Tensors:
