@@ -123,7 +123,7 @@ class Engine:
 
             def add(group: Group) -> None:
                 if any(job.client in summaries for job in group.jobs):
-                    group.update(0, ())  # see `Group`
+                    group.update(0, ())  # a group that is first asked for its sum may keep no updates
                 group.add_to(total)
                 for index, job in enumerate(group.jobs):
                     if job.client in summaries:
@@ -262,7 +262,11 @@ class Engine:
                 skipped += group.skipped
                 use(group)
 
-            lockstep.submit(lockstep.Order(share, frozenset(constants), take), self._execute)
+            cost = self.cost
+            try:
+                lockstep.submit(lockstep.Order(share, frozenset(constants), take), self._execute)
+            finally:
+                self.cost = cost  # other trainings may have begun phases of their own
 
         try:
             total = reduce(start, train)

@@ -1,9 +1,11 @@
 """The compiled kernels, against the loop."""
 
+import gc
 import os
 import platform
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ from fl_unlearn.data.samples import DatasetSource, Samples, TensorSource
 from fl_unlearn.engine.executors import choice
 from fl_unlearn.engine.executors.batching import groups
 from fl_unlearn.engine.executors.compiled import executor
+from fl_unlearn.engine.executors.compiled import plan as planning
 from fl_unlearn.engine.jobs import Schedule
 from fl_unlearn.errors import DivergenceError
 from tests.engine.cases import (
@@ -226,6 +229,45 @@ def test_a_large_model_needs_enough_samples_and_memory(monkeypatch):
     assert COMPILED not in run(many)[1]
 
 
+@pytest.mark.parametrize(("limit", "value"), [("MOST_PIXELS", 500), ("MOST_BYTES", 1 << 15)])
+def test_a_batch_that_is_too_large_is_refused_before_it_is_planned(limit, value, monkeypatch):
+    monkeypatch.setattr(executor, limit, value)
+    with patch.object(executor, "plan", wraps=executor.plan) as plan:
+        assert_like_loop(make_jobs(convolutional, IMAGE), "side by side")
+    plan.assert_not_called()
+
+
+def test_only_one_large_plan_is_kept(monkeypatch):
+    monkeypatch.setattr(planning, "SMALL_PLAN", 0)
+    plans = []
+    monkeypatch.setattr(
+        executor, "plan", lambda recipe: plans.append(weakref.ref(made := planning.plan(recipe))) or made
+    )
+    for size in (2, 3, 4):
+        run(make_jobs(schedule=Schedule(1, size)))
+    gc.collect()
+    assert [plan() is not None for plan in plans] == [False, False, True]
+
+
+def test_without_numbas_compiler_another_path_trains(monkeypatch):
+    monkeypatch.setattr(executor.machine, "IS_ENABLED", False)
+    assert_like_loop(make_jobs(), "fused linear layers")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not fork by default")
+def test_on_one_thread_a_forked_process_can_train_too():
+    program = """
+import multiprocessing
+from tests.engine.cases import make_jobs, run
+assert "compiled kernels" in run(make_jobs())[1]
+child = multiprocessing.get_context("fork").Process(target=run, args=[make_jobs()], daemon=True)
+child.start()
+child.join(120)
+assert child.exitcode == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
 class Configured(nn.Linear):
     def __init__(self):
         super().__init__(40, 3)
@@ -280,8 +322,8 @@ def test_on_a_cpu_with_narrower_registers_and_without_changing_torchs_threads():
     program = """
 import torch
 from tests.engine.cases import IMAGE, assert_like_loop, convolutional, make_jobs
-assert_like_loop(make_jobs(convolutional, IMAGE), "compiled kernels", threads=1)
-assert torch.get_num_threads() == 1
+assert_like_loop(make_jobs(convolutional, IMAGE), "compiled kernels", threads=3)
+assert torch.get_num_threads() == 3
 """
     variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     if platform.machine() == "x86_64":

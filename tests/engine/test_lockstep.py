@@ -9,6 +9,7 @@ from torch import nn
 
 from fl_unlearn.data.samples import DatasetSource, Samples
 from fl_unlearn.engine import engine as engine_module
+from fl_unlearn.engine.engine import Cost
 from fl_unlearn.errors import DivergenceError, InputError
 from tests.engine.cases import Weighted, make_engine, make_jobs, mlp, three_trainings
 
@@ -47,6 +48,17 @@ def test_each_training_gets_its_own_results_and_the_cost_is_the_sum(case, words)
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-10)
     assert shared.cost == alone.cost
     assert all(words in notice for notice in notices)
+
+
+def test_a_training_that_begins_a_bill_of_its_own_keeps_it():
+    engine = make_engine(jobs := make_jobs())
+
+    def billed(count):
+        engine.cost = cost = Cost()
+        engine.mean_update(jobs[:count])
+        return cost.samples_processed
+
+    assert engine.together([partial(billed, 1), partial(billed, 3)]) == [2 * 9, 2 * (9 + 1 + 13)]
 
 
 def test_one_executor_gets_the_clients_of_all_that_have_not_ended(monkeypatch):

@@ -19,8 +19,10 @@ from fl_unlearn.engine.hardware.ranks import balance
 from fl_unlearn.engine.jobs import Group, Job, batch_slices
 from fl_unlearn.tensors import Tensors, widen
 
-MOST_BYTES = 1 << 30
-"""What the clients that train at one time may take, for their inputs, weights and activations."""
+MOST_BYTES = 768 << 20
+"""What a thread may take, for its client's inputs, weights and activations."""
+MOST_PIXELS = 1 << 20
+"""Of all convolutions' results for a batch. A plan has tables with an entry for each."""
 LANES_PER_THREAD = 2
 
 
@@ -32,7 +34,7 @@ class CompiledExecutor:
     plan: Plan
     place: Placement
     rows: dict[int, Tensor] = field(default_factory=dict)
-    """The latest group's starts and corrections, packed, by their ids."""
+    """The latest group's starts and corrections, packed, by their ids. No correction is `None`."""
     description = (
         "with compiled kernels and a client on each thread, because the model is a graph of known layers"
     )
@@ -44,6 +46,8 @@ class CompiledExecutor:
         """Raises `NoFastPath` if the graph or the jobs do not fit."""
         start, schedule = jobs[0].start, jobs[0].schedule
         names = [*graph.weights, *(name for op in graph.ops for name in op.statistics)]
+        if not machine.IS_ENABLED:
+            raise NoFastPath
         if not start.keys() >= {*names, *graph.counters} or len({start[name].dtype for name in names}) > 1:
             raise NoFastPath
         counts, dtype = {len(job.samples) for job in jobs}, start[names[0]].dtype
@@ -60,22 +64,24 @@ class CompiledExecutor:
             schedule.proximal,
             any(job.correction for job in jobs),
         )
-        executor = cls(graph, plan(recipe), place)
-        numbers = executor.plan.program.sizes[Variable.SCRATCH] + max(
-            2 * executor.plan.size + executor.footprint(j, True) for j in jobs
+        # A lane has a sum and a row of weights, beside the packed start.
+        beside = (2 * LANES_PER_THREAD + 1) * recipe.weights + max(
+            copied_numbers(j, graph, dtype) for j in jobs
         )
-        if numbers * dtype.itemsize * min(executor.fewest, len(jobs)) > MOST_BYTES:
+        room = MOST_BYTES // dtype.itemsize - beside
+        if recipe.pixels > MOST_PIXELS or recipe.activations > room:
             raise NoFastPath
-        return executor
+        if (made := plan(recipe)).program.sizes[Variable.SCRATCH] > room:
+            raise NoFastPath
+        return cls(graph, made, place)
 
     @property
     def fewest(self) -> int:
         return torch.get_num_threads()
 
     def footprint(self, job: Job, shared_start: bool) -> int:
-        return (2 if job.correction else 1) * self.plan.size + copied_numbers(
-            job, self.graph, self.plan.program.dtype
-        )
+        rows = 2 if job.correction else 1
+        return rows * self.plan.size + copied_numbers(job, self.graph, self.plan.program.dtype)
 
     def train(self, jobs: Sequence[Job]) -> Group:
         inputs = Inputs(jobs, self.graph, self.plan.program.dtype)

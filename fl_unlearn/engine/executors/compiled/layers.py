@@ -49,9 +49,10 @@ def moved(program: Program, x: Value, offsets: Table, size: int) -> Layer:
     program.call(kernel, x.address, *here, out.address, *there, PerSample(1), len(sources))
 
     def backward(grad: Address) -> Address:
-        if x.needs_gradient:
-            program.call(kernel, grad, *there, grad := program.like(x), *here, PerSample(1), len(sources))
-        return grad
+        if not x.needs_gradient:
+            return grad
+        program.call(kernel, grad, *there, x_grad := program.like(x), *here, PerSample(1), len(sources))
+        return x_grad
 
     return out, backward
 
@@ -69,8 +70,8 @@ def relu(program: Program, weights: Weights, op: Op, x: Value) -> Layer:
     program.call(kernels.gate, x.address, x.address, out.address, program.registers(x))
 
     def backward(grad: Address) -> Address:
-        program.call(kernels.gate, grad, out.address, grad := program.like(x), program.registers(x))
-        return grad
+        program.call(kernels.gate, grad, out.address, x_grad := program.like(x), program.registers(x))
+        return x_grad
 
     return out, backward
 
@@ -80,8 +81,8 @@ def dropout(program: Program, weights: Weights, op: Op, x: Value, mask: Value) -
     program.call(kernels.multiply, x.address, factors, out.address, program.registers(x))
 
     def backward(grad: Address) -> Address:
-        program.call(kernels.multiply, grad, factors, grad := program.like(x), program.registers(x))
-        return grad
+        program.call(kernels.multiply, grad, factors, x_grad := program.like(x), program.registers(x))
+        return x_grad
 
     return out, backward
 

@@ -29,6 +29,7 @@ Indices = NewType("Indices", np.ndarray[Any, Any])
 Bytes = NewType("Bytes", np.ndarray[Any, Any])
 
 MOST_ARGUMENTS = 16
+IS_ENABLED = not numba.config.DISABLE_JIT
 
 
 class Variable(IntEnum):
@@ -153,7 +154,15 @@ def _train(
         _train_lanes(code, first, last, clients, bounds, scratch[thread], taken)
 
 
-_compiled_train = _kept(njit, _train, parallel=True, nogil=True)
+def _train_alone(
+    code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: Table, taken: Table
+) -> None:
+    _train_lanes(code, first, last, clients, bounds, scratch[0], taken)
+
+
+_on_threads = _kept(njit, _train, parallel=True, nogil=True)
+_on_this_thread = _kept(njit, _train_alone, nogil=True)
+"""It does not start OpenMP, after which a forked process could not train."""
 
 
 def train(code: Table, step: slice, lanes: Sequence[Table], scratch: torch.Tensor) -> None:
@@ -161,10 +170,12 @@ def train(code: Table, step: slice, lanes: Sequence[Table], scratch: torch.Tenso
 
     Each row of `scratch` gets a thread. Whichever is free takes the next lane, which changes no bits.
     """
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(len(scratch), numba.config.NUMBA_NUM_THREADS))
-    if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets when it starts
-        torch.set_num_threads(threads)
+    if len(scratch) > 1:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(len(scratch), numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets when it starts
+            torch.set_num_threads(threads)
     addresses = np.array([own.data_ptr() for own in scratch])
     clients, bounds = np.concatenate(lanes), np.cumsum([0, *map(len, lanes)])
-    _compiled_train(code, step.start, step.stop, clients, bounds, addresses, np.zeros(1, np.int64))
+    run = _on_threads if len(scratch) > 1 else _on_this_thread
+    run(code, step.start, step.stop, clients, bounds, addresses, np.zeros(1, np.int64))

@@ -30,6 +30,8 @@ RULES: dict[str, Callable[..., Layer]] = {
     **dict.fromkeys(("max_pool", "pool", "mean"), pooling.pool),
     **dict.fromkeys(("batch_norm", "group_norm", "layer_norm"), norms.norm),
 }
+SMALL_PLAN = 300_000
+"""In weights and pixels, for each of which a plan takes some tens of bytes."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,22 @@ class Recipe:
     """The most samples in a step."""
     proximal: float
     is_corrected: bool
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
+
+    @property
+    def activations(self) -> int:
+        """At least so many numbers are kept for a batch."""
+        return self.batch * sum(math.prod(op.shape) for op in self.graph.ops if op.kind != "reshape")
+
+    @property
+    def pixels(self) -> int:
+        """In a batch's results of all convolutions and linear layers."""
+        return self.batch * sum(
+            math.prod(op.shape[1:]) for op in self.graph.ops if op.kind in ("conv", "linear")
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +99,12 @@ class Plan:
         return torch.full([self.size], len(offsets)).scatter_(0, offsets, torch.arange(len(offsets)))
 
 
-@lru_cache(maxsize=8)
 def plan(recipe: Recipe) -> Plan:
-    """Raises `NoFastPath` if an operation has no rule."""
+    """Raises `NoFastPath` if an operation has no rule. Several small plans are kept, and one large one."""
+    return (_small_plan if recipe.weights + recipe.pixels <= SMALL_PLAN else _large_plan)(recipe)
+
+
+def _planned(recipe: Recipe) -> Plan:
     graph, program, shapes = recipe.graph, Program(recipe.dtype, recipe.batch), dict(recipe.shapes)
     if not RULES.keys() >= {op.kind for op in graph.ops}:
         raise NoFastPath
@@ -110,6 +131,9 @@ def plan(recipe: Recipe) -> Plan:
     program.call(kernels.finish, own, start, Variable.SHARE, Variable.TOTAL, vectors, part="end")
     offsets = {name: torch.tensor(own).view(shapes[name]) for name, own in weights.offsets.items()}
     return Plan(program, *program.code(), offsets)
+
+
+_small_plan, _large_plan = lru_cache(8)(_planned), lru_cache(1)(_planned)
 
 
 def _with_pools_joined(graph: Graph) -> list[Op]:

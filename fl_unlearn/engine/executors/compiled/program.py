@@ -109,7 +109,8 @@ class Program:
                 return 0, argument.count, Variable.BATCH
             case Address():
                 return argument.offset * self.dtype.itemsize, 1, argument.base
-        is_table = isinstance(argument, np.ndarray)
-        kept = torch.tensor(np.ravel(argument), dtype=torch.int64) if is_table else self.constant(argument)
-        self._constants.append(kept)
-        return kept.data_ptr(), 0, 0
+        if isinstance(argument, np.ndarray):
+            self._constants.append(table := np.ascontiguousarray(argument, dtype=np.int64))
+            return table.ctypes.data, 0, 0
+        self._constants.append(numbers := self.constant(argument))
+        return numbers.data_ptr(), 0, 0
