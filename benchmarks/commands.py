@@ -16,13 +16,12 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.processes import ROOT, print_table
+from benchmarks.processes import OFFLINE, ROOT, print_table
 
 
 def timed_lines(words: list[str], checkout: Path) -> list[tuple[float, str]]:
     """Each line that Python prints with these arguments, and the seconds until it did."""
-    environment = os.environ | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": ""}
-    environment |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    environment = os.environ | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": ""} | OFFLINE
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with TemporaryDirectory() as folder:
         began = time.perf_counter()

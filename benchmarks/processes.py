@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,7 @@ class Measurement:
 
 
 def measure(command: Sequence[object], threads: int | None = None, folder: Path | None = None) -> Measurement:
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    environment |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"} | OFFLINE
     environment |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)} if threads else {}
     with TemporaryDirectory() as scratch:
         folder, began = folder or Path(scratch), time.perf_counter()

@@ -310,9 +310,7 @@ class Engine:
         use: Callable[[str, Tensors], None],
     ) -> None:
         """Pass the statistic of each of this rank's clients to `use`, and bill all clients."""
-        arguments = (
-            describe(statistic).tensors if isinstance(statistic, Operation) and vars(statistic) else {}
-        )
+        arguments = describe(statistic).tensors if isinstance(statistic, Operation) else {}
         download = size_in_bytes(self.changing(weights)) + size_in_bytes(arguments)
 
         def measure_local_share() -> list[int]:

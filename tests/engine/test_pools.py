@@ -1,13 +1,13 @@
 """Evaluation in shared batches, against each client's own."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from torch import nn
 
 from fl_unlearn.data.samples import Samples
-from fl_unlearn.engine.operations import Evaluate
+from fl_unlearn.engine.operations import Evaluate, Operation
 from fl_unlearn.engine.pools import pooled
 from fl_unlearn.tasks import cross_entropy
 from fl_unlearn.tasks.classification import Classification
@@ -31,6 +31,23 @@ def test_the_totals_and_the_bill_are_those_of_each_client_alone(own_sources, cri
     torch.testing.assert_close(found[1][0], found[0][0], rtol=1e-5, atol=0)
     assert found[1][1] == found[0][1]
     assert len(calls) == passes
+
+
+@dataclass(frozen=True, slots=True)
+class Shifted(Operation):
+    shift: torch.Tensor
+
+    def __call__(self, network, data):
+        return {}
+
+
+def test_an_operation_with_slots_is_billed_for_its_tensors():
+    jobs, sent = make_jobs(), []
+    for size in (0, 10):
+        engine = make_engine(jobs)
+        engine.measure(jobs[0].start, {"0": jobs[0].samples}, Shifted(torch.zeros(size)))
+        sent.append(engine.cost.bytes_sent)
+    assert sent[1] - sent[0] == 40
 
 
 def test_only_samples_of_one_form_share_a_pool():

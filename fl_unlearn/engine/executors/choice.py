@@ -91,13 +91,15 @@ def choose_executor(
         raise Unbatchable("the objective unfreezes weights")
     objective.train()
     objective.on_train_start()
-    if settings.revision > 2 and device.type == "cpu" and not place.bf16:
+    is_traceable = has_plain_step(objective)
+    if is_traceable and settings.revision > 2 and device.type == "cpu" and not place.bf16:
         with suppress(NoFastPath):
             return _compiled_executor(jobs, optimizers, place)
     with _trial(job, place) as trial:
-        with suppress(NoFastPath), _harmless(objective, device):
-            graph, output = trace(objective.network, trial[0], lambda: _batch_sizes(jobs))
-            return FusedExecutor.of(objective, graph, optimizers, (output, trial[1]), place)
+        if is_traceable:
+            with suppress(NoFastPath), _harmless(objective, device):
+                graph, output = trace(objective.network, trial[0], lambda: _batch_sizes(jobs))
+                return FusedExecutor.of(objective, graph, optimizers, (output, trial[1]), place)
         if settings.executor == "auto" and not _vmap_pays(objective.network, len(jobs), device, side_by_side):
             raise Unbatchable("no fast path fits this model and objective, and vmap would not pay")
         with without_side_effects(objective, device), failing_as(Unbatchable("a trial step failed")):
@@ -114,8 +116,6 @@ def _trial(job: Job, place: Placement) -> Iterator[Batch]:
 @contextmanager
 def _harmless(objective: Objective, device: torch.device) -> Iterator[None]:
     """For tracing. It may fail where real batches would not. If the fault is real, the loop raises it."""
-    if not has_plain_step(objective):
-        raise NoFastPath
     with without_side_effects(objective, device), failing_as(NoFastPath()):
         yield
 
@@ -125,7 +125,7 @@ def _compiled_executor(
 ) -> BatchedExecutor:
     """Raises `NoFastPath`."""
     job, objective, sizes = jobs[0], jobs[0].objective, partial(_batch_sizes, jobs)
-    if not (has_plain_step(objective) and has_plain_loss(objective)):
+    if not has_plain_loss(objective):
         raise NoFastPath
 
     def traced() -> Graph:

@@ -36,11 +36,8 @@ def suits(network: nn.Module, samples: Samples) -> bool:
 
 
 def _is_large(weight: torch.Tensor) -> bool:
-    return weight.numel() >= FEWEST_WEIGHTS and (weight.dim(), weight.dtype, weight.is_cpu) == (
-        2,
-        torch.float32,
-        True,
-    )
+    is_matrix = weight.dim() == 2 and weight.dtype == torch.float32 and weight.is_cpu
+    return is_matrix and weight.numel() >= FEWEST_WEIGHTS
 
 
 class OneDnnLinear(TorchFunctionMode):

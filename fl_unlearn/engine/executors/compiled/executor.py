@@ -130,11 +130,11 @@ class _LazyGroup:
         }
 
     def add_to(self, total: Tensors, only: Sequence[int] | None = None) -> None:
-        jobs = self.jobs if only is None else [self.jobs[index] for index in only]
-        if only is not None:
-            row = self._shares[list(only)] @ self._updates[list(only)]
+        if only is None:
+            jobs, row = self.jobs, self._train(None) if self.total is None else self.total
         else:
-            row = self._train(None) if self.total is None else self.total
+            jobs = [self.jobs[index] for index in only]
+            row = self._shares[list(only)] @ self._updates[list(only)]
         for name, change in self.plan.unpacked(row, total).items():
             total[name] += change
         for name in self.counters:
@@ -161,9 +161,10 @@ class _LazyGroup:
         variables[:, Variable.START] = [row.data_ptr() for row in self.starts]
         variables[:, Variable.CORRECTION] = [row.data_ptr() for row in self.corrections]
         variables[:, Variable.SHARE] = _addresses(self._shares)
+        rows = _addresses(weights)
         for number, lane in enumerate(lanes):
             variables[lane, Variable.TOTAL] = totals[number].data_ptr()
-            variables[lane, Variable.WEIGHTS] = _addresses(weights)[number if updates is None else lane]
+            variables[lane, Variable.WEIGHTS] = rows[number if updates is None else lane]
         scratch = totals.new_zeros(min(threads, count), plan.program.sizes[Variable.SCRATCH])
         machine.train(plan.code, plan.step, [variables[lane] for lane in lanes], scratch)
         return totals.sum(0)

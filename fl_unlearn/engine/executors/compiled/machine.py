@@ -135,7 +135,6 @@ def _train_client(code: Table, first: int, last: int, own: Table) -> None:
         _call(code, at, own)
 
 
-@njit
 def _train_lanes(
     code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: int, taken: Table
 ) -> None:
@@ -147,22 +146,17 @@ def _train_lanes(
         lane = _take_next(taken)
 
 
+_on_this_thread = _kept(njit, _train_lanes, nogil=True)
+
+
 def _train(
     code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: Table, taken: Table
 ) -> None:
     for thread in prange(len(scratch)):
-        _train_lanes(code, first, last, clients, bounds, scratch[thread], taken)
-
-
-def _train_alone(
-    code: Table, first: int, last: int, clients: Table, bounds: Table, scratch: Table, taken: Table
-) -> None:
-    _train_lanes(code, first, last, clients, bounds, scratch[0], taken)
+        _on_this_thread(code, first, last, clients, bounds, scratch[thread], taken)
 
 
 _on_threads = _kept(njit, _train, parallel=True, nogil=True)
-_on_this_thread = _kept(njit, _train_alone, nogil=True)
-"""It does not start OpenMP, after which a forked process could not train."""
 
 
 def train(code: Table, step: slice, lanes: Sequence[Table], scratch: torch.Tensor) -> None:
@@ -170,12 +164,13 @@ def train(code: Table, step: slice, lanes: Sequence[Table], scratch: torch.Tenso
 
     Each row of `scratch` gets a thread. Whichever is free takes the next lane, which changes no bits.
     """
-    if len(scratch) > 1:
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(len(scratch), numba.config.NUMBA_NUM_THREADS))
-        if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets when it starts
-            torch.set_num_threads(threads)
-    addresses = np.array([own.data_ptr() for own in scratch])
-    clients, bounds = np.concatenate(lanes), np.cumsum([0, *map(len, lanes)])
-    run = _on_threads if len(scratch) > 1 else _on_this_thread
-    run(code, step.start, step.stop, clients, bounds, addresses, np.zeros(1, np.int64))
+    work = code, step.start, step.stop, np.concatenate(lanes), np.cumsum([0, *map(len, lanes)])
+    addresses, taken = np.array([own.data_ptr() for own in scratch]), np.zeros(1, np.int64)
+    if len(scratch) == 1:  # once OpenMP has started, a forked process cannot train
+        _on_this_thread(*work, addresses[0], taken)
+        return
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(len(scratch), numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # they share OpenMP, which Numba resets when it starts
+        torch.set_num_threads(threads)
+    _on_threads(*work, addresses, taken)
